@@ -1,0 +1,1 @@
+"""Short training scripts to copy from; `tb-layerview demo` runs them."""

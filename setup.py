@@ -1,0 +1,62 @@
+import runpy
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+KERAS = "keras>=3.12"
+
+EXTRAS = {
+    "keras": [KERAS],
+    "tensorflow": ["tensorflow>=2.18"],
+    "torch": ["torch>=2.6"],
+    "jax": ["jax>=0.5"],
+    "mcmc": ["arviz-stats>=0.8"],
+    "tfp": ["tensorflow>=2.18", "tensorflow-probability>=0.25", "tf-keras", "arviz-stats>=0.8"],
+    "remote": ["fsspec", "s3fs", "boto3"],
+    "demo": [KERAS, "tensorflow>=2.18", "scikit-learn"],
+}
+EXTRAS["dev"] = sorted(
+    {requirement for requirements in EXTRAS.values() for requirement in requirements}
+    | {
+        "accelerate",
+        "build",
+        "equinox",
+        "flax",
+        "hypothesis",
+        "import-linter",
+        "matplotlib",
+        "mypy",
+        "playwright",
+        "pytest",
+        "pytest-timeout",
+        "ruff",
+        "transformers",
+    }
+)
+
+setup(
+    name="tb-layerview",
+    version=runpy.run_path(str(HERE / "tb_layerview/_core/version.py"))["VERSION"],
+    description="A TensorBoard tab that shows which layer went wrong, and at which step.",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.10",
+    # The scripts of demo/ ship in the wheel as a private package, from that one source.
+    packages=[*find_packages(include=["tb_layerview", "tb_layerview.*"]), "tb_layerview._demo"],
+    package_dir={"tb_layerview._demo": "demo"},
+    package_data={"tb_layerview": ["py.typed", "static/*", "static/*/*"]},
+    include_package_data=False,
+    install_requires=["tensorboard>=2.18", "werkzeug>=2.2", "numpy>=1.26", "google-crc32c>=1.5"],
+    extras_require=EXTRAS,
+    entry_points={
+        "tensorboard_plugins": ["layerview = tb_layerview.plugin:LayerViewLoader"],
+        "console_scripts": ["tb-layerview = tb_layerview._cli.main:main"],
+    },
+    classifiers=[
+        "Programming Language :: Python :: 3",
+        "Topic :: Scientific/Engineering :: Artificial Intelligence",
+        "Topic :: Scientific/Engineering :: Visualization",
+    ],
+)

@@ -1,0 +1,45 @@
+"""Which layer went wrong, and at which step: a TensorBoard tab for training runs.
+
+Names are imported on first use, so that TensorBoard's start-up pays for none of them.
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+from tb_layerview._core.errors import LayerViewError, LayerViewWarning
+from tb_layerview._core.version import VERSION as __version__  # noqa: F401
+
+if _typing.TYPE_CHECKING:
+    from tb_layerview._record.recorder import Recorder
+    from tb_layerview._runs.reading import read_run, read_runs
+    from tb_layerview._runs.run import Run
+
+__all__ = [
+    "LayerViewError",
+    "LayerViewWarning",
+    "Recorder",
+    "Run",
+    "read_run",
+    "read_runs",
+]
+
+_HOMES = {
+    "Recorder": "_record.recorder",
+    "Run": "_runs.run",
+    "read_run": "_runs.reading",
+    "read_runs": "_runs.reading",
+}
+_SUBPACKAGES = ("keras", "tensorflow", "tfp", "torch")
+
+
+def __getattr__(name: str) -> object:
+    if name in _SUBPACKAGES:
+        return _importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Histograms, the layer tree and series: NumPy only, no I/O."""

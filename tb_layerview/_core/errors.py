@@ -1,0 +1,53 @@
+"""The package's errors and warnings."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class LayerViewError(Exception):
+    """Base of every error that tb-layerview raises."""
+
+
+class LayerViewWarning(UserWarning):
+    """Base of every warning that tb-layerview issues."""
+
+
+class ArgumentError(LayerViewError, ValueError):
+    """An argument has a value that cannot be used."""
+
+
+class ArgumentTypeError(LayerViewError, TypeError, ValueError):
+    """An argument, or an entry of one, has a type or shape that cannot be used."""
+
+
+class StorageError(LayerViewError, OSError):
+    """A log directory cannot be written or read."""
+
+
+class NoRunError(LayerViewError, FileNotFoundError):
+    """A directory is missing or holds no run."""
+
+
+class FormatError(LayerViewError):
+    """A stored record is damaged, or newer than this release."""
+
+
+class UnknownNameError(LayerViewError, KeyError):
+    """A run has nothing of that name."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+
+    def __str__(self) -> str:
+        # KeyError would print the message as a quoted literal.
+        return str(self.args[0])
+
+
+def unknown_name(what: str, name: object, known: Iterable[str], where: str = "") -> UnknownNameError:
+    """The error for a missing name, offering the nearest of the `known` ones."""
+    names = list(known)
+    near = difflib.get_close_matches(str(name)[:200], names, n=3, cutoff=0.4) or names[:3]
+    offer = f"Nearest: {', '.join(map(repr, near))}." if near else "There are none."
+    return UnknownNameError(f"No {what} {name!r}{' ' if where else ''}{where}. {offer}")

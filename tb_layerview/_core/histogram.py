@@ -1,0 +1,126 @@
+"""The histogram of one tensor at one step, and how it is made from the tensor's pieces."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tb_layerview._core import tally
+from tb_layerview._core.grid import LANDMARKS, Grid, bulk_range, thresholds
+from tb_layerview._core.pieces import CHUNK, HostPiece, Piece, sample_positions, working_dtype
+from tb_layerview._core.tally import Tally
+
+KNOT_LEVELS = np.linspace(0.0, 1.0, 201)
+"""The quantiles that are kept. Their spacing is half of the rank error that is promised."""
+
+_PLAN_SAMPLE = 4096
+
+
+class Statistics(NamedTuple):
+    """One row of a snapshot's table. `min` to `std` are of the finite elements; NaN is absent."""
+
+    size: int
+    zeros: int
+    nonfinite: int
+    min: float
+    max: float
+    mean: float
+    std: float
+    drift: float = math.nan
+    """For weights: the L2 distance from their first snapshot."""
+    units: float = math.nan
+    """For activations: how many units were judged, and how many were dead or saturated."""
+    dead: float = math.nan
+    saturated: float = math.nan
+
+
+@dataclass(frozen=True, eq=False)
+class Histogram:
+    statistics: Statistics
+    grid: Grid
+    below: NDArray[np.int64]
+    """Finite elements below each edge of the grid."""
+    magnitudes: NDArray[np.int64]
+    """As `Tally.magnitudes`."""
+    knots: NDArray[np.float64]
+    """The quantiles at `KNOT_LEVELS`."""
+    estimated: bool
+
+
+def histogram_of(pieces: Sequence[Piece]) -> Histogram:
+    """The histogram of all the elements of `pieces` together."""
+    only = pieces[0] if len(pieces) == 1 else None
+    if isinstance(only, HostPiece) and only.size <= CHUNK:
+        return _of_small(only.array)
+    low, high = plan([planning_sample(pieces)])
+    grid = Grid.spanning(low, high)
+    total = tally_pieces(pieces, grid)
+    if low == high and total.moments.min < total.moments.max:
+        # The sample met only the one value that nearly all elements have.
+        grid = Grid.spanning(total.moments.min, total.moments.max)
+        total = tally_pieces(pieces, grid)
+    return finish(total, grid)
+
+
+def planning_sample(pieces: Sequence[Piece]) -> NDArray[np.float64]:
+    """A few thousand elements, from each piece in proportion to its size."""
+    total = sum(piece.size for piece in pieces)
+    samples = [
+        piece.take(sample_positions(piece.size, max(_PLAN_SAMPLE * piece.size // total, 1)))
+        for piece in pieces
+        if piece.size
+    ]
+    return np.concatenate([np.empty(0), *samples])
+
+
+def plan(samples: Sequence[NDArray[np.float64]]) -> tuple[float, float]:
+    """The range that the linear bins should span. Workers that share a tensor pool samples."""
+    pooled = np.concatenate(samples)
+    return bulk_range(np.sort(pooled[np.isfinite(pooled)]))
+
+
+def tally_pieces(pieces: Sequence[Piece], grid: Grid) -> Tally:
+    parts = [piece.tally(grid) for piece in pieces if piece.size]
+    return tally.merge(parts or [tally.tally_zeros(0, grid.edges())])
+
+
+def finish(total: Tally, grid: Grid) -> Histogram:
+    n, low, high, mean, std = total.moments
+    statistics = Statistics(total.size, total.zeros, total.size - n, low, high, mean, std)
+    return Histogram(statistics, grid, total.below, total.magnitudes, _knots(total), total.estimated)
+
+
+def _of_small(array: NDArray[Any]) -> Histogram:
+    ordered = array.astype(working_dtype(array.dtype), order="C").reshape(-1)
+    ordered.sort()
+    finite = ordered
+    if len(ordered) and not (math.isfinite(ordered[0]) and math.isfinite(ordered[-1])):
+        first, last = ordered.searchsorted(LANDMARKS[ordered.dtype][[0, -1]])
+        finite = ordered[first:last]
+    grid = Grid.spanning(*bulk_range(finite))
+    return finish(tally.tally_sorted(ordered, thresholds(grid, ordered.dtype)), grid)
+
+
+def _knots(total: Tally) -> NDArray[np.float64]:
+    sketch = total.sketch
+    if not len(sketch):
+        return np.full(len(KNOT_LEVELS), np.nan)
+    knots = interpolate(sketch, KNOT_LEVELS)
+    knots[0], knots[-1] = total.moments.min, total.moments.max
+    return knots
+
+
+def interpolate(ordered: NDArray[Any], levels: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Quantiles of the evenly ranked values along the last axis of `ordered`."""
+    last = ordered.shape[-1] - 1
+    ranks = levels * last
+    lower = ranks.astype(np.intp)
+    share = ranks - lower
+    below, above = ordered.take(lower, axis=-1), ordered.take(lower + 1, axis=-1, mode="clip")
+    between: NDArray[np.float64] = below * (1 - share) + above * share
+    return np.minimum(np.maximum(between, below), above)

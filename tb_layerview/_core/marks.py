@@ -1,0 +1,123 @@
+"""Marks: things that happened in a run, as opposed to values over its steps."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Note:
+    """Something a run's reader should know: a gap, damage, a kind that was not recorded."""
+
+    reason: str
+    path: str | None = None
+    step: int | None = None
+
+
+@dataclass(frozen=True)
+class Missing:
+    """A kind is not recorded, for the whole model or below `path`. Readers list it as a note."""
+
+    kind: str
+    reason: str
+    path: str | None = None
+    step: int | None = None
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Data from `step` to `last_step` was lost. Readers list it as a note."""
+
+    step: int
+    last_step: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class EpochStart:
+    """The 0-based `epoch` began after `step` batches."""
+
+    step: int
+    epoch: int
+
+
+@dataclass(frozen=True)
+class EpochEnd:
+    step: int
+    epoch: int
+
+
+@dataclass(frozen=True)
+class Iterations:
+    """From `step` on, the optimizer's own count is `count` plus the steps since."""
+
+    step: int
+    count: int
+
+
+@dataclass(frozen=True)
+class NonFinite:
+    """The first NaN or Inf of a run. `phase` is "forward", "loss" or "backward"."""
+
+    step: int
+    path: str | None
+    phase: str
+    inferred: bool = False
+    epoch: int | None = None
+    batch: int | None = None
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """Loss scaling skipped this step's update, by design."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class Spike:
+    """`cause` ("loss" or "gradient_norm") jumped at `step` from about `baseline` to `value`.
+
+    `norms[i][j]` is the gradient norm of the layer `paths[j]` at `steps[i]`.
+    """
+
+    step: int
+    cause: str
+    value: float
+    baseline: float
+    steps: tuple[int, ...]
+    losses: tuple[float, ...]
+    paths: tuple[str, ...]
+    norms: tuple[tuple[float, ...], ...]
+    epoch: int | None = None
+    batch: int | None = None
+
+
+@dataclass(frozen=True)
+class Label:
+    """What a scalar's values really are, where its view alone would mislead."""
+
+    name: str
+    text: str
+    step: int | None = None
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Up to `step`: the share of wall time spent on snapshots, and the one-off compile time."""
+
+    step: int
+    share: float
+    compile_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Closed:
+    """The writer finished in good order."""
+
+    step: int
+
+
+Mark = (
+    Note | Missing | Gap | EpochStart | EpochEnd | Iterations | NonFinite | Skipped | Spike | Label | Cost | Closed
+)

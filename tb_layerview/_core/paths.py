@@ -1,0 +1,88 @@
+"""Paths: layer names joined by "/", and the globs that select them."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass
+
+from tb_layerview._core.errors import ArgumentTypeError
+
+
+def join(parent: str, name: str) -> str:
+    """The path of `name` below `parent`. A "/" in the name nests; empty parts vanish."""
+    if "/" in name:
+        name = "/".join(part for part in name.split("/") if part)
+    return f"{parent}/{name}" if parent and name else parent or name
+
+
+def parent(path: str) -> str:
+    """The path one level up; "" is the root."""
+    return path.rpartition("/")[0]
+
+
+def lineage(path: str) -> Iterator[str]:
+    """`path` and its ancestors, nearest first, without the root."""
+    while path:
+        yield path
+        path = parent(path)
+
+
+def is_within(path: str, scope: str) -> bool:
+    """Whether `path` is `scope` or lies below it. Everything lies below ""."""
+    return not scope or path == scope or path.startswith(scope + "/")
+
+
+def unique(name: str, taken: Container[str]) -> str:
+    """`name`, or the first of "name (2)", "name (3)", ... that is not taken."""
+    candidate, number = name, 1
+    while candidate in taken:
+        number += 1
+        candidate = f"{name} ({number})"
+    return candidate
+
+
+def natural_key(path: str) -> list[list[tuple[str, int]]]:
+    """A sort key that puts dense_2 before dense_10, and a parent before its children."""
+    return [
+        [(text, int(digits or -1)) for text, digits in re.findall(r"([^0-9]*)([0-9]{0,18})", part)]
+        for part in path.split("/")
+    ]
+
+
+@dataclass(frozen=True)
+class PathFilter:
+    """Globs on paths. A match covers everything below it, and `exclude` wins."""
+
+    include: tuple[str, ...] | None = None
+    exclude: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, include: object, exclude: object) -> PathFilter:
+        """The filter for a user's arguments: each is None, a glob or several."""
+        return cls(_globs(include, "include"), _globs(exclude, "exclude") or ())
+
+    def admits(self, path: str) -> bool:
+        if matches(path, self.exclude):
+            return False
+        return self.include is None or matches(path, self.include)
+
+
+def matches(path: str, globs: Iterable[str]) -> bool:
+    """Whether a glob matches `path` or an ancestor. A name with brackets also matches itself."""
+    return any(
+        part == glob or fnmatch.fnmatchcase(part, glob) for glob in globs for part in lineage(path)
+    )
+
+
+def _globs(value: object, argument: str) -> tuple[str, ...] | None:
+    if value is None:
+        return None
+    globs = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(isinstance(glob, str) for glob in globs):
+        raise ArgumentTypeError(
+            f"{argument} must be a glob on layer paths, such as 'encoder/block_*', or a list of "
+            f"them; got {value!r}."
+        )
+    return tuple(str(glob).strip("/") for glob in globs)

@@ -1,0 +1,161 @@
+"""Pieces: stretches of a tensor that can be tallied where they live, here for host memory."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tb_layerview._core import tally
+from tb_layerview._core.grid import TAIL_BINS, Grid, thresholds
+from tb_layerview._core.tally import Moments, Tally
+
+CHUNK = 2**17
+EXACT_LIMIT = 2**19
+"""Above this many elements, the bulk of a host tensor is counted on a sample."""
+_BULK_SAMPLE = 2**17
+_STRETCH = 2**22
+
+
+class Piece(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    def take(self, positions: NDArray[np.int64]) -> NDArray[np.float64]:
+        """The elements at these row-major positions."""
+
+    def tally(self, grid: Grid) -> Tally: ...
+
+
+def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The narrower of float32 and float64 that holds the values of `dtype`."""
+    narrow = dtype.itemsize <= 2 or (dtype.kind == "f" and dtype.itemsize == 4)
+    return np.dtype(np.float32 if narrow else np.float64)
+
+
+@functools.lru_cache(maxsize=8)
+def _jitter(count: int) -> NDArray[np.float64]:
+    # The legacy generator's stream is frozen, and stored origins rely on these positions.
+    return np.arange(count) + np.random.RandomState(count).random_sample(count)
+
+
+def sample_positions(size: int, count: int) -> NDArray[np.int64]:
+    """A fixed random position in each of `count` equal stretches; all of a smaller `size`."""
+    if size <= count:
+        return np.arange(size, dtype=np.int64)
+    return (_jitter(count) * (size / count)).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Zeros:
+    """The elements that a sparse tensor leaves out."""
+
+    size: int
+
+    def take(self, positions: NDArray[np.int64]) -> NDArray[np.float64]:
+        return np.zeros(len(positions))
+
+    def tally(self, grid: Grid) -> Tally:
+        return tally.tally_zeros(self.size, grid.edges())
+
+
+@dataclass(frozen=True, eq=False)
+class HostPiece:
+    """A NumPy array of any layout, read through a view, a cache-sized chunk at a time."""
+
+    array: NDArray[Any]
+
+    @property
+    def size(self) -> int:
+        return self.array.size
+
+    def take(self, positions: NDArray[np.int64]) -> NDArray[np.float64]:
+        array = self.array
+        picked = array.reshape(-1)[positions] if array.flags.c_contiguous else array.flat[positions]
+        return np.asarray(picked, np.float64)
+
+    def tally(self, grid: Grid) -> Tally:
+        edges = thresholds(grid, working_dtype(self.array.dtype))
+        starts = range(0, max(self.size, 1), _STRETCH)
+        sample_size = max(_BULK_SAMPLE // len(starts), 2**13)
+
+        def stretch(start: int) -> Tally:
+            span = range(start, min(start + _STRETCH, self.size))
+            screened = self._screen(span, edges, sample_size) if self.size > EXACT_LIMIT else None
+            return screened or self._sort(span, edges)
+
+        if len(starts) == 1:
+            return stretch(0)
+        # NumPy's loops release the GIL, and training waits for the result anyway.
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+            return tally.merge(list(pool.map(stretch, starts)))
+
+    def _chunks(self, span: range, dtype: np.dtype[Any]) -> Iterator[NDArray[Any]]:
+        array = self.array.T if self.array.flags.f_contiguous else self.array
+        flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+        for start in range(span.start, max(span.stop, 1), CHUNK):
+            yield np.asarray(flat[start : min(start + CHUNK, span.stop)], dtype)
+
+    def _sort(self, span: range, edges: NDArray[Any]) -> Tally:
+        chunks = self._chunks(span, edges.dtype)
+        return tally.merge([tally.thinned(tally.tally_sorted(np.sort(c), edges)) for c in chunks])
+
+    def _screen(self, span: range, edges: NDArray[Any], sample_size: int) -> Tally | None:
+        """Exact moments, zeros and tails from one light pass, and the bulk from a sample.
+
+        None where that would not be accurate: NaN, Inf, extreme scales, or hardly any bulk.
+        """
+        low, high = edges[TAIL_BINS - 1], edges[-TAIL_BINS]
+        if not 1e-10 < max(-low, high) < 1e15:
+            return None
+        pivot = edges.dtype.type(0 if low <= 0 <= high else low / 2 + high / 2)
+        positions = sample_positions(len(span), sample_size)
+        cuts = positions.searchsorted(np.arange(0, len(span) + CHUNK, CHUNK))
+        moments, tails, sample, zeros = [], [], [], 0
+        for i, chunk in enumerate(self._chunks(span, edges.dtype)):
+            part = _light_moments(chunk, pivot)
+            if part is None:
+                return None
+            moments.append(part)
+            if part.min < low:
+                tails.append(chunk[chunk < low])
+            if part.max >= high:
+                tails.append(chunk[chunk >= high])
+            if low <= 0 < high:
+                zeros += int(np.count_nonzero(chunk == 0))
+            sample.append(chunk[positions[cuts[i] : cuts[i + 1]] - i * CHUNK])
+
+        outside = np.sort(np.concatenate([edges[:0], *tails]))
+        bulk = np.concatenate(sample)
+        bulk = np.sort(bulk[(bulk >= low) & (bulk < high) & (bulk != 0)])
+        if len(bulk) < 256:
+            return None
+        parts = [
+            tally.scaled(tally.tally_sorted(bulk, edges), len(span) - len(outside) - zeros),
+            tally.tally_sorted(outside, edges),
+            tally.tally_zeros(zeros, edges),
+        ]
+        merged = tally.merge([tally.thinned(part) for part in parts])
+        return replace(merged, moments=tally.merge_moments(moments), estimated=True)
+
+
+def _light_moments(chunk: NDArray[Any], pivot: np.floating[Any]) -> Moments | None:
+    low, high = float(chunk.min()), float(chunk.max())
+    if not (low > -1e15 and high < 1e15):
+        return None
+    offsets = chunk - pivot if pivot else chunk
+    total, squares = float(np.add.reduce(offsets)), float(offsets.dot(offsets))
+    if total * total > 0.9 * squares * len(chunk):
+        # Far from the pivot, the variance would cancel away in float32.
+        pivot = chunk.dtype.type(pivot + total / len(chunk))
+        offsets = chunk - pivot
+        total, squares = float(np.add.reduce(offsets)), float(offsets.dot(offsets))
+    moments = tally.moments_about(len(chunk), low, high, float(pivot), total, squares)
+    return moments if math.isfinite(squares) else None

@@ -1,0 +1,59 @@
+"""Manifest records: what a segment is, and what its series and layers are."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tb_layerview._core import limits
+from tb_layerview._core.series import KINDS, SeriesKey
+from tb_layerview._core.tree import Node
+from tb_layerview._events import payload, typed
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """An addition to what is known of a segment. Reading one twice changes nothing."""
+
+    start: int | None = None
+    """The step that the segment continues from."""
+    config: Mapping[str, Any] = field(default_factory=dict)
+    versions: Mapping[str, str] = field(default_factory=dict)
+    nodes: tuple[Node, ...] = ()
+    first_series: int = 0
+    series: tuple[SeriesKey, ...] = ()
+    """The keys of the series numbered from `first_series`."""
+
+
+def encode(manifest: Manifest) -> bytes:
+    header = typed.to_json(manifest)
+    header["nodes"] = [typed.to_json(node) for node in manifest.nodes]
+    return payload.pack({name: value for name, value in header.items() if value not in ({}, [])})
+
+
+def decode(data: bytes) -> Manifest:
+    header = payload.unpack(data).header
+    with payload.decoding():
+        manifest = Manifest(
+            header.get("start"),
+            dict(header.get("config", {})),
+            dict(header.get("versions", {})),
+            tuple(typed.from_json(Node, node) for node in header.get("nodes", ())),
+            header.get("first_series", 0),
+            tuple(SeriesKey(*key) for key in header.get("series", ())),
+        )
+        start, first = manifest.start, manifest.first_series
+        payload.require(start is None or (type(start) is int and abs(start) <= limits.MAX_STEP))
+        payload.require(type(first) is int and 0 <= first <= limits.MAX_SERIES - len(manifest.series))
+        for node in manifest.nodes:
+            _check_path(node.path)
+        for key in manifest.series:
+            _check_path(key.path)
+            limits.check_name(key.split, "split")
+            payload.require(key.kind in KINDS)
+        return manifest
+
+
+def _check_path(path: str) -> None:
+    payload.require(all(limits.check_name(path, "path").split("/")))

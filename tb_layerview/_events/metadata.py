@@ -1,0 +1,87 @@
+"""The plugin's name, the format version, and the names of directories, streams and tags."""
+
+from __future__ import annotations
+
+import json
+import re
+import secrets
+from dataclasses import dataclass
+
+PLUGIN_NAME = "layerview"
+FORMAT_VERSION = 1
+
+DIRECTORY = "layerview"
+"""Below `log_dir`; it holds a directory for each segment."""
+
+MANIFEST = "manifest"
+MARKS = "marks"
+SCALARS = "scalars"
+STATISTICS = "statistics"
+COMPANION_TAG = "companion/0"
+"""An empty record whose metadata says which standard directories belong to the run."""
+
+SHARD_SIZE = 50
+PAGE_BYTES = 2 * 2**20
+"""A stream moves on to a new tag after this much, since a tag can only be read whole."""
+
+_SEGMENT = re.compile(r"([0-9]{1,9})-([0-9a-f]{6})(?:\.([0-9]{1,9})-([0-9a-f]{6}))?")
+
+
+def shard_stream(series: int) -> str:
+    return f"shard-{series // SHARD_SIZE}"
+
+
+def tag_of(stream: str, page: int) -> str:
+    return f"{stream}/{page}"
+
+
+def stream_of(tag: str) -> str:
+    return tag.rpartition("/")[0]
+
+
+def plugin_content(**fields: object) -> bytes:
+    return json.dumps({"version": FORMAT_VERSION, **fields}, separators=(",", ":")).encode()
+
+
+def companion_suffix(content: bytes) -> str | None:
+    """The suffix that a companion tag's metadata names, if it can be read."""
+    try:
+        suffix = json.loads(content)["suffix"]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return None
+    return suffix if isinstance(suffix, str) else None
+
+
+@dataclass(frozen=True, order=True)
+class SegmentName:
+    """A segment's directory name: "2-9f31c0" starts run 2, and "2-9f31c0.3-77aa01" continues it.
+
+    The random tokens keep apart writers that start at the same moment. Runs can be listed from
+    these names alone, without reading a record.
+    """
+
+    run_number: int
+    run_token: str
+    number: int = 1
+    token: str = ""
+
+    @classmethod
+    def parse(cls, name: str) -> SegmentName | None:
+        match = _SEGMENT.fullmatch(name)
+        if match is None:
+            return None
+        return cls(int(match[1]), match[2], int(match[3] or 1), match[4] or "")
+
+    @classmethod
+    def first(cls, run_number: int) -> SegmentName:
+        return cls(run_number, secrets.token_hex(3))
+
+    def following(self) -> SegmentName:
+        return SegmentName(self.run_number, self.run_token, self.number + 1, secrets.token_hex(3))
+
+    @property
+    def run(self) -> str:
+        return f"{self.run_number}-{self.run_token}"
+
+    def __str__(self) -> str:
+        return f"{self.run}.{self.number}-{self.token}" if self.token else self.run

@@ -1,0 +1,126 @@
+"""The envelope of every record: a JSON header and named arrays, compressed and checksummed."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import struct
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import google_crc32c
+import numpy as np
+from numpy.typing import NDArray
+
+from tb_layerview._core.errors import FormatError
+from tb_layerview._core.limits import MAX_RECORD_BYTES
+from tb_layerview._events.metadata import FORMAT_VERSION
+
+_PREFIX = struct.Struct("<IH")  # checksum of all that follows, format version
+_DTYPES = {code: np.dtype("<" + code) for code in ("u1", "u2", "u4", "i1", "i2", "i4", "i8", "f4", "f8")}
+_INTEGERS = [(dtype, np.iinfo(dtype)) for dtype in _DTYPES.values() if dtype.kind != "f"]
+
+
+@dataclass(frozen=True, eq=False)
+class Payload:
+    header: Mapping[str, Any]
+    arrays: Mapping[str, NDArray[Any]]
+
+
+def pack(header: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]] | None = None) -> bytes:
+    """Integers are stored in the narrowest type that holds them; floats as they are given."""
+    stored = {name: _narrow(array) for name, array in (arrays or {}).items()}
+    layout = [[name, array.dtype.str[1:], *array.shape] for name, array in stored.items()]
+    parts = [json.dumps([header, layout], separators=(",", ":")).encode(), b"\n"]
+    # Bytes of equal significance are alike, so they compress far better side by side.
+    parts += [a.reshape(-1).view(np.uint8).reshape(-1, a.itemsize).T.tobytes() for a in stored.values()]
+    plain = b"".join(parts)
+    if len(plain) > MAX_RECORD_BYTES:
+        raise FormatError(f"a record of {len(plain):,} bytes is over the limit of {MAX_RECORD_BYTES:,}")
+    strategy = zlib.Z_RLE if len(plain) > 4 * len(parts[0]) else zlib.Z_DEFAULT_STRATEGY
+    compressor = zlib.compressobj(6, zlib.DEFLATED, -15, 5, strategy)
+    body = struct.pack("<H", FORMAT_VERSION) + compressor.compress(plain) + compressor.flush()
+    return struct.pack("<I", google_crc32c.value(body)) + body
+
+
+def unpack(data: bytes) -> Payload:
+    """Raises FormatError for anything but a sound record, and inflates at most MAX_RECORD_BYTES."""
+    with decoding():
+        checksum, version = _PREFIX.unpack_from(data)
+        if checksum != google_crc32c.value(data[4:]):
+            raise FormatError("its checksum does not match")
+        if version > FORMAT_VERSION:
+            raise FormatError(
+                f"it has format version {version} and this release reads up to {FORMAT_VERSION}; "
+                "upgrade tb-layerview"
+            )
+        inflater = zlib.decompressobj(-15)
+        plain = inflater.decompress(data[_PREFIX.size :], MAX_RECORD_BYTES)
+        require(inflater.eof)
+        offset = plain.index(b"\n")
+        header, layout = json.loads(plain[:offset])
+        require(isinstance(header, dict))
+        offset += 1
+        arrays = {}
+        for name, code, *shape in layout:
+            dtype = _DTYPES[code]
+            require(all(isinstance(n, int) and 0 <= n <= MAX_RECORD_BYTES for n in shape))
+            size = math.prod(shape) * dtype.itemsize
+            planes = np.frombuffer(plain, np.uint8, size, offset).reshape(dtype.itemsize, -1)
+            arrays[name] = _interleave(planes).view(dtype).reshape(shape)
+            offset += size
+        return Payload(header, arrays)
+
+
+@contextlib.contextmanager
+def decoding() -> Iterator[None]:
+    """Turns what a malformed record makes a decoder raise into FormatError."""
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError, struct.error, zlib.error) as error:
+        raise FormatError("it is malformed") from error
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise FormatError("it is malformed")
+
+
+def integers(payload: Payload, name: str, length: int | None = None) -> NDArray[np.int64]:
+    array = payload.arrays[name]
+    require(array.dtype.kind != "f" and array.ndim == 1 and length in (None, len(array)))
+    return array.astype(np.int64)
+
+
+def floats(payload: Payload, name: str, *shape: int) -> NDArray[np.float64]:
+    array = payload.arrays[name]
+    require(array.shape == shape)
+    return array.astype(np.float64)
+
+
+def compact(values: NDArray[np.float64], tolerance: NDArray[np.float64] | float = 0.0) -> NDArray[Any]:
+    """`values` as float32 if none moves by more than `tolerance`, else unchanged."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        short = values.astype(np.float32)
+        moved = (np.abs(short - values) > tolerance) & np.isfinite(values)
+    return values if moved.any() else short
+
+
+def _interleave(planes: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    # A plane at a time is several times faster than copying the transpose.
+    joined = np.empty(planes.shape[::-1], np.uint8)
+    for i, plane in enumerate(planes):
+        joined[:, i] = plane
+    return joined
+
+
+def _narrow(array: NDArray[Any]) -> NDArray[Any]:
+    if array.dtype.kind == "f":
+        return np.ascontiguousarray(array, "<f4" if array.itemsize <= 4 else "<f8")
+    low, high = (int(array.min()), int(array.max())) if array.size else (0, 0)
+    dtype = next(dtype for dtype, info in _INTEGERS if info.min <= low and high <= info.max)
+    return np.ascontiguousarray(array, dtype)

@@ -1,0 +1,51 @@
+"""Scalar records: a chunk of points of any number of scalars, named in the record itself."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from tb_layerview._core.series import VIEWS, ScalarKey, Series
+from tb_layerview._events import payload
+
+_TICK = 1e-4
+"""Seconds: the resolution of stored wall times."""
+
+
+def encode(chunk: Mapping[ScalarKey, Series]) -> bytes:
+    parts = list(chunk.values())
+    steps = np.concatenate([part.steps for part in parts])
+    times = np.concatenate([part.wall_times for part in parts])
+    began = round(float(times.min()), 4)
+    ticks = np.rint((times - began) / _TICK).astype(np.int64)
+    # Most scalars are float32 values; one that is not should not double the size of the others.
+    values = [payload.compact(part.values) for part in parts]
+    header = {
+        "step": int(steps[0]),
+        "time": began,
+        "scalars": [[*key, len(part), part.itemsize] for key, part in zip(chunk, values, strict=True)],
+    }
+    arrays = {"steps": np.diff(steps, prepend=steps[0]), "ticks": np.diff(ticks, prepend=0)}
+    for size in (4, 8):
+        if alike := [part for part in values if part.itemsize == size]:
+            arrays[f"values{size}"] = np.concatenate(alike)
+    return payload.pack(header, arrays)
+
+
+def decode(data: bytes) -> dict[ScalarKey, Series]:
+    record = payload.unpack(data)
+    with payload.decoding():
+        steps = np.cumsum(payload.integers(record, "steps")) + np.int64(record.header["step"])
+        times = np.cumsum(payload.integers(record, "ticks", len(steps))) * _TICK
+        times += float(record.header["time"])
+        chunk, start, used = {}, 0, {4: 0, 8: 0}
+        for name, split, view, length, size in record.header["scalars"]:
+            payload.require(isinstance(name, str) and isinstance(split, str) and view in VIEWS)
+            values = record.arrays[f"values{size}"][used[size] : used[size] + length]
+            span = slice(start, start + length)
+            payload.require(length > 0 and values.shape == steps[span].shape == (length,))
+            chunk[ScalarKey(name, split, view)] = Series(steps[span], values.astype(np.float64), times[span])
+            start += length
+            used[size] += length
+        return chunk

@@ -1,0 +1,139 @@
+"""Locations on a local disk or, through fsspec, in remote storage."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+from tb_layerview._core.errors import ArgumentError, ArgumentTypeError, StorageError
+
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+
+
+def locate(where: object, argument: str = "log_dir") -> Location:
+    """The location that a user names. It stays the same if the process changes directory."""
+    if not isinstance(where, (str, os.PathLike)):
+        raise ArgumentTypeError(f"{argument} must be a path or a URL, not {type(where).__name__}.")
+    path = os.fsdecode(where).removeprefix("file://")
+    if not path or "\0" in path:
+        raise ArgumentError(f"{argument} must name a directory, such as 'logs/run1'; got {path!r}.")
+    if not _SCHEME.match(path):
+        return Location(os.path.abspath(os.path.expanduser(path)))
+    try:
+        import fsspec
+
+        filesystem, path = fsspec.core.url_to_fs(path, use_listings_cache=False)
+    except ImportError as error:
+        raise StorageError(
+            f"{where} needs fsspec and its driver for that scheme (the extra 'remote'): {error}"
+        ) from error
+    except ValueError as error:
+        raise ArgumentError(f"{argument} {where!r} cannot be opened: {error}") from error
+    return RemoteLocation(path.rstrip("/"), filesystem)
+
+
+@dataclass(frozen=True)
+class Location:
+    """A local file or directory. Failures raise OSError."""
+
+    path: str
+    filesystem: Any = None
+
+    appendable = True
+
+    def __str__(self) -> str:
+        return self.path
+
+    def __truediv__(self, name: str) -> Location:
+        return type(self)(f"{self.path.rstrip('/')}/{name}", self.filesystem) if name != "." else self
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    def is_directory(self) -> bool:
+        return os.path.isdir(self.path)
+
+    def directories(self) -> list[str]:
+        """The names of the directories in this one; none if it does not exist."""
+        return sorted(name for name, is_directory in self._entries() if is_directory)
+
+    def files(self) -> list[str]:
+        return sorted(name for name, is_directory in self._entries() if not is_directory)
+
+    def walk(self) -> Iterator[tuple[str, list[str]]]:
+        """Each directory from here down, as a relative path with "/", and its files' names."""
+        seen = set()
+        for root, directories, files in os.walk(self.path, followlinks=True):
+            real = os.path.realpath(root)
+            if real in seen:
+                directories.clear()
+                continue
+            seen.add(real)
+            directories.sort()
+            yield os.path.relpath(root, self.path).replace(os.sep, "/"), sorted(files)
+
+    def open(self) -> IO[bytes]:
+        return open(self.path, "rb")
+
+    def read(self) -> bytes:
+        with self.open() as file:
+            return file.read()
+
+    def make_directory(self) -> None:
+        os.makedirs(self.path, exist_ok=True)
+
+    def write(self, data: bytes) -> None:
+        """Replaces the file's content in one step, so that a kill leaves the old or the new."""
+        directory, name = os.path.split(self.path)
+        os.makedirs(directory, exist_ok=True)
+        temporary = os.path.join(directory, f".{name}.{os.getpid()}.tmp")
+        with open(temporary, "wb") as file:
+            file.write(data)
+        os.replace(temporary, self.path)
+
+    def _entries(self) -> list[tuple[str, bool]]:
+        try:
+            with os.scandir(self.path) as entries:
+                return [(entry.name, entry.is_dir()) for entry in entries]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+
+class RemoteLocation(Location):
+    """An object, or a prefix of objects, in a store that cannot append."""
+
+    appendable = False
+
+    def __str__(self) -> str:
+        return str(self.filesystem.unstrip_protocol(self.path))
+
+    def is_directory(self) -> bool:
+        return bool(self.filesystem.isdir(self.path))
+
+    def walk(self) -> Iterator[tuple[str, list[str]]]:
+        found: dict[str, list[str]] = {}
+        for path in sorted(self.filesystem.find(self.path)):
+            directory, _, name = path[len(self.path) + 1 :].rpartition("/")
+            found.setdefault(directory or ".", []).append(name)
+        yield from found.items()
+
+    def open(self) -> IO[bytes]:
+        file: IO[bytes] = self.filesystem.open(self.path, "rb")
+        return file
+
+    def make_directory(self) -> None:
+        self.filesystem.makedirs(self.path, exist_ok=True)
+
+    def write(self, data: bytes) -> None:
+        self.filesystem.pipe_file(self.path, data)
+
+    def _entries(self) -> list[tuple[str, bool]]:
+        try:
+            entries = self.filesystem.ls(self.path, detail=True)
+        except FileNotFoundError:
+            return []
+        return [(e["name"].rstrip("/").rpartition("/")[2], e["type"] == "directory") for e in entries]

@@ -1,0 +1,23 @@
+"""TensorBoard's entry point. A failed import here would stop all of TensorBoard, so it has none."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorboard.plugins import base_plugin
+
+__all__ = ["LayerViewLoader"]
+
+
+class LayerViewLoader(base_plugin.TBLoader):  # type: ignore[misc]
+    """Loads the Layers tab."""
+
+    def fix_flags(self, flags: Any) -> None:
+        # Zero turns TensorBoard's sampling off for our records; the user's own setting wins.
+        flags.samples_per_plugin = {"layerview": 0, **(flags.samples_per_plugin or {})}
+
+    def load(self, context: Any) -> Any:
+        # TensorBoard logs an error from here and carries on without the tab.
+        from tb_layerview._server.tab import LayersPlugin
+
+        return LayersPlugin(context)
