@@ -119,5 +119,25 @@ class Closed:
 
 
 Mark = (
-    Note | Missing | Gap | EpochStart | EpochEnd | Iterations | NonFinite | Skipped | Spike | Label | Cost | Closed
+    Note
+    | Missing
+    | Gap
+    | EpochStart
+    | EpochEnd
+    | Iterations
+    | NonFinite
+    | Skipped
+    | Spike
+    | Label
+    | Cost
+    | Closed
 )
+
+
+def describe_non_finite(mark: NonFinite) -> str:
+    where = {"forward": "in the forward pass", "backward": "in the backward pass"}.get(
+        mark.phase, "in the loss"
+    )
+    if mark.path is not None:
+        where += f", {'inferred to be ' if mark.inferred else ''}at {mark.path or 'the model itself'}"
+    return f"The first non-finite value appeared at step {mark.step:,}, {where}."

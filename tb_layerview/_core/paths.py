@@ -71,9 +71,7 @@ class PathFilter:
 
 def matches(path: str, globs: Iterable[str]) -> bool:
     """Whether a glob matches `path` or an ancestor. A name with brackets also matches itself."""
-    return any(
-        part == glob or fnmatch.fnmatchcase(part, glob) for glob in globs for part in lineage(path)
-    )
+    return any(part == glob or fnmatch.fnmatchcase(part, glob) for glob in globs for part in lineage(path))
 
 
 def _globs(value: object, argument: str) -> tuple[str, ...] | None:

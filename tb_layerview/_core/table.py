@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,12 +23,20 @@ class Table:
     """Where the owner finds each row's distribution."""
     columns: Mapping[str, NDArray[np.float64]]
     """By the names of `Statistics`. A column that no row has is left out."""
+    _derived: dict[str, NDArray[np.float64]] = field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.steps)
 
     def __getitem__(self, name: str) -> NDArray[np.float64]:
         """A column of `Statistics`, or "finite" (a count), "rms" or "l2"; NaN where absent."""
+        if name in self.columns:
+            return self.columns[name]
+        if name not in self._derived:
+            self._derived[name] = self._derive(name)
+        return self._derived[name]
+
+    def _derive(self, name: str) -> NDArray[np.float64]:
         if name == "finite":
             return self["size"] - np.nan_to_num(self["nonfinite"])
         if name == "rms":
@@ -36,13 +44,15 @@ class Table:
         if name == "l2":
             with np.errstate(over="ignore", invalid="ignore"):
                 return np.where(self["size"] == 0, 0.0, self["rms"] * np.sqrt(self["finite"]))
-        if name not in self.columns and name in COLUMNS:
-            return np.full(len(self), np.nan)
-        return self.columns[name]
+        if name not in COLUMNS:
+            raise KeyError(name)
+        return np.full(len(self), np.nan)
 
     def select(self, index: NDArray[np.bool_] | NDArray[np.intp] | slice) -> Table:
         columns = {name: values[index] for name, values in self.columns.items()}
-        return Table(self.series[index], self.steps[index], self.wall_times[index], self.origins[index], columns)
+        return Table(
+            self.series[index], self.steps[index], self.wall_times[index], self.origins[index], columns
+        )
 
 
 def concatenate(tables: Sequence[Table]) -> Table:

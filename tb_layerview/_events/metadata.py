@@ -31,6 +31,10 @@ def shard_stream(series: int) -> str:
     return f"shard-{series // SHARD_SIZE}"
 
 
+def is_shard(stream: str) -> bool:
+    return stream.startswith("shard-")
+
+
 def tag_of(stream: str, page: int) -> str:
     return f"{stream}/{page}"
 

@@ -81,7 +81,15 @@ def decoding() -> Iterator[None]:
     try:
         with np.errstate(all="ignore"):
             yield
-    except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError, struct.error, zlib.error) as error:
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        ArithmeticError,
+        RecursionError,
+        struct.error,
+        zlib.error,
+    ) as error:
         raise FormatError("it is malformed") from error
 
 

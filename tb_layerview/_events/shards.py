@@ -87,7 +87,9 @@ class Shard:
         with np.errstate(all="ignore"):
             knots = _knots(a["anchors"][row], a["rises"][row], low, high)
             _restore_zeros(knots, int(counts.sum()), magnitudes)
-            return Distribution(knots, bins_on(grid, counts, low, high), magnitudes, bool(a["estimated"][row]))
+            return Distribution(
+                knots, bins_on(grid, counts, low, high), magnitudes, bool(a["estimated"][row])
+            )
 
 
 def decode(data: bytes) -> Shard:

@@ -14,7 +14,9 @@ from tb_layerview._events import payload
 _COUNTS = ("size", "zeros", "nonfinite")
 
 
-def encode(number: int, step: int, wall_time: float, series: Sequence[int], rows: Sequence[Statistics]) -> bytes:
+def encode(
+    number: int, step: int, wall_time: float, series: Sequence[int], rows: Sequence[Statistics]
+) -> bytes:
     """`number` counts the segment's tables, and ties this one to its shards."""
     columns = dict(zip(COLUMNS, np.array(rows, np.float64).T, strict=True))
     arrays = {"series": np.diff(series, prepend=0)}

@@ -1,0 +1,109 @@
+"""PyTorch tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tb_layerview._arrays import device
+from tb_layerview._arrays.adapter import Adapter, Held
+from tb_layerview._core import tally
+from tb_layerview._core.grid import Grid
+from tb_layerview._core.pieces import HostPiece, Piece, Zeros
+
+_DTYPES = {np.dtype(np.float32): torch.float32, np.dtype(np.float64): torch.float64}
+_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
+
+
+class TorchAdapter(Adapter):
+    def owns(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def is_real(self, value: Any) -> bool:
+        return not value.is_complex() and not value.is_meta
+
+    def to_numpy(self, value: Any) -> NDArray[Any]:
+        tensor = _plain(value)
+        if tensor.layout != torch.strided:
+            tensor = tensor.to_dense()
+        array: NDArray[Any] = (tensor.float() if _unknown_to_numpy(tensor) else tensor).numpy(force=True)
+        return array
+
+    def hold(self, value: Any) -> Held:
+        if self.on_host(value):
+            return self.to_numpy(value).copy()
+        kept = value.detach().clone()
+        return lambda: self.to_numpy(kept)
+
+    def on_host(self, value: Any) -> bool:
+        return bool(value.is_cpu)
+
+    def pieces(self, value: Any) -> list[Piece]:
+        tensor = _plain(value)
+        if tensor.layout != torch.strided:
+            stored = tensor.to_sparse_coo().coalesce().values()
+            return [*self.pieces(stored), Zeros(tensor.numel() - stored.numel())]
+        size = tensor.numel()
+        if size <= device.SMALL or (self.on_host(tensor) and not _unknown_to_numpy(tensor)):
+            return [HostPiece(self.to_numpy(tensor))]
+        narrow = tensor.element_size() <= 2 or tensor.dtype == torch.float32 or tensor.is_mps
+        dtype = np.dtype(np.float32 if narrow else np.float64)
+        if self.on_host(tensor):
+            return [_NarrowFloats(tensor.reshape(-1))]
+        return [device.DevicePiece(tensor.reshape(-1), size, dtype, _Operations())]
+
+    def native(self, value: Any) -> Any:
+        return _plain(value)
+
+    def count_true(self, flags: Any, axes: tuple[int, ...]) -> NDArray[np.int64]:
+        return np.asarray(self.to_numpy(flags.sum(axes) if axes else flags), np.int64)
+
+
+def _plain(value: Any) -> Any:
+    tensor = value.detach()
+    return tensor.dequantize() if tensor.is_quantized else tensor
+
+
+def _unknown_to_numpy(tensor: Any) -> bool:
+    return bool(tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS)
+
+
+class _NarrowFloats:
+    """bfloat16 or float8 in host memory, widened a stretch at a time."""
+
+    def __init__(self, flat: Any) -> None:
+        self._flat = flat
+        self.size: int = flat.numel()
+
+    def take(self, positions: NDArray[np.int64]) -> NDArray[np.float64]:
+        return _Operations().take(self._flat, positions)
+
+    def tally(self, grid: Grid) -> tally.Tally:
+        return tally.merge([HostPiece(p.float().numpy()).tally(grid) for p in self._flat.split(device.CHUNK)])
+
+
+class _Operations:
+    def cast(self, values: Any, dtype: np.dtype[Any]) -> Any:
+        return values.to(_DTYPES[dtype])
+
+    def where(self, condition: Any, values: Any, otherwise: float) -> Any:
+        return torch.where(condition, values, otherwise)
+
+    def sort(self, values: Any) -> Any:
+        return values.sort().values
+
+    def sum(self, values: Any) -> float:
+        return float(values.sum())
+
+    def rank(self, ordered: Any, edges: NDArray[Any]) -> NDArray[np.int64]:
+        ranks = torch.searchsorted(ordered, torch.as_tensor(edges, device=ordered.device))
+        return np.asarray(ranks.cpu(), np.int64)
+
+    def take(self, values: Any, positions: NDArray[np.int64]) -> NDArray[np.float64]:
+        return np.asarray(values[torch.as_tensor(positions, device=values.device)].cpu().double())
+
+
+ADAPTER = TorchAdapter()

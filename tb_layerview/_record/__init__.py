@@ -1,0 +1,1 @@
+"""The recorder, its schedule, its background writer, and the stack of active recorders."""

@@ -1,0 +1,26 @@
+"""The stack of active recordings: one for the process, the newest on top."""
+
+from __future__ import annotations
+
+import threading
+
+from tb_layerview._record.recording import Recording
+
+_stack: tuple[Recording, ...] = ()
+_lock = threading.Lock()
+
+
+def current() -> Recording | None:
+    return next((recording for recording in reversed(_stack) if not recording.closed), None)
+
+
+def push(recording: Recording) -> None:
+    global _stack
+    with _lock:
+        _stack = (*(r for r in _stack if r is not recording and not r.closed), recording)
+
+
+def remove(recording: Recording) -> None:
+    global _stack
+    with _lock:
+        _stack = tuple(r for r in _stack if r is not recording)

@@ -1,0 +1,134 @@
+"""The public recorder, for any training loop."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from tb_layerview._arrays import trees
+from tb_layerview._arrays.dispatch import adapter_of
+from tb_layerview._core.errors import ArgumentTypeError, LayerViewError
+from tb_layerview._core.limits import check_name
+from tb_layerview._core.series import KINDS, check_choice
+from tb_layerview._events.storage import locate
+from tb_layerview._record import active, arguments, frequency, resuming, workers
+from tb_layerview._record.recording import Recording, check_writable
+from tb_layerview._record.schedule import Schedule
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class Recorder:
+    """Writes one run to `log_dir`. It is safe to call from several threads.
+
+    Args:
+        log_dir: A directory, or an fsspec URL such as "s3://bucket/run1".
+        histogram_freq: When `due` is true: "auto", "100 steps", "30 seconds", "5 minutes",
+            or 0 or None for never.
+        overhead: The share of wall time that "auto" snapshots may take.
+        config: Settings to keep with the run.
+        resume: "always" continues the newest run in `log_dir`. "never" starts a new one, and so
+            does "auto" without `initial_step`.
+        initial_step: The step to start or continue from.
+        write_images: Whether logged weights are also pictured.
+    """
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str],
+        histogram_freq: str | int | None = "auto",
+        overhead: float = 0.02,
+        config: Mapping[str, Any] | None = None,
+        resume: str = "auto",
+        initial_step: int | None = None,
+        write_images: bool = False,
+    ) -> None:
+        location = locate(log_dir)
+        schedule = Schedule(frequency.parse(histogram_freq, epochs=False), arguments.check_overhead(overhead))
+        settings = arguments.check_config(config)
+        request = resuming.Request.of(resume, initial_step)
+        images = arguments.check_flag(write_images, "write_images")
+        if workers.is_chief():
+            check_writable(location)
+        self._recording = Recording(location, resuming.decide(location, request), schedule, settings, images)
+
+    def __enter__(self) -> Self:
+        active.push(self._open())
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def step(self) -> int:
+        """What `step=None` stands for. It starts at the run's first step."""
+        return self._recording.step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self._recording.step = arguments.check_step(step)
+
+    def due(self, step: int | None = None) -> bool:
+        """Whether the schedule wants a snapshot at this step; always the same for the same step."""
+        return self._recording.schedule.due(step_of(self._recording, step))
+
+    def log_scalars(
+        self, values: Mapping[str, Any], *, step: int | None = None, split: str = "train"
+    ) -> None:
+        """Records values of one batch, without waiting for their device."""
+        log_scalars(self._open(), values, step, split, "batch")
+
+    def log_epoch(self, values: Mapping[str, Any], *, step: int | None = None, split: str = "train") -> None:
+        """Records values of a whole epoch, or of a whole pass over a split."""
+        log_scalars(self._open(), values, step, split, "epoch")
+
+    def log_tensors(
+        self, tree: Any, *, kind: str = "weights", step: int | None = None, split: str = "train"
+    ) -> None:
+        """Records a histogram of each tensor in nested mappings, sequences or a pytree."""
+        log_tensors(self._open(), tree, kind, step, split)
+
+    def flush(self) -> None:
+        """Returns once everything logged so far is written, or the storage has failed."""
+        self._recording.flush()
+
+    def close(self) -> None:
+        """Flushes and ends the run. Closing twice is harmless."""
+        try:
+            self._recording.close()
+        finally:
+            active.remove(self._recording)
+
+    def _open(self) -> Recording:
+        if self._recording.closed:
+            raise LayerViewError(
+                f"The recorder of {self._recording.log_dir} is closed. To add to its run, open another "
+                'with resume="always".'
+            )
+        return self._recording
+
+
+def step_of(recording: Recording, step: object) -> int:
+    return recording.step if step is None else arguments.check_step(step)
+
+
+def log_scalars(recording: Recording, values: object, step: object, split: object, view: str) -> None:
+    """Checks a user's arguments and records them."""
+    recording.scalars(
+        arguments.hold_scalars(values), step_of(recording, step), check_name(split, "split"), view
+    )
+
+
+def log_tensors(recording: Recording, tree: object, kind: object, step: object, split: object) -> None:
+    """Checks a user's arguments and records them."""
+    checked = check_choice(kind, KINDS, "kind"), step_of(recording, step), check_name(split, "split")
+    tensors = trees.flatten(tree)
+    for path, value in tensors.items():
+        if adapter_of(value).is_traced(value):
+            raise ArgumentTypeError(
+                f"The entry {path!r} is being traced and has no value yet. Inside compiled code, call "
+                "tb_layerview.log_tensors instead of the recorder's method."
+            )
+    recording.tensors(tensors, *checked)

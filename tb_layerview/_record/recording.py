@@ -1,0 +1,239 @@
+"""One segment being written. `Recorder`, `LayerView`, `watch` and the tracers all go through it.
+
+Its methods trust their arguments; those that users call check them first.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from tb_layerview._arrays.adapter import Held
+from tb_layerview._core import limits, marks
+from tb_layerview._core.errors import ArgumentError, StorageError
+from tb_layerview._core.histogram import Histogram
+from tb_layerview._core.series import SeriesKey
+from tb_layerview._core.tree import Node
+from tb_layerview._core.version import VERSION
+from tb_layerview._events import manifest, metadata, origins
+from tb_layerview._events import marks as mark_records
+from tb_layerview._events.manifest import Manifest
+from tb_layerview._events.storage import Location
+from tb_layerview._record import drift, exits, measure, snapshots, workers
+from tb_layerview._record.companions import Companions
+from tb_layerview._record.guard import Guard, attempt, cause_of
+from tb_layerview._record.points import Row
+from tb_layerview._record.resuming import Start
+from tb_layerview._record.schedule import Schedule
+from tb_layerview._record.sink import Sink
+from tb_layerview._record.writer import Job, Rank, Writer
+
+_LIBRARIES = ("keras", "tensorflow", "jax", "torch", "numpy")
+
+
+def check_writable(log_dir: Location) -> None:
+    """A directory that cannot be written is an error at the start, and only then."""
+    directory = log_dir / metadata.DIRECTORY
+    with attempt() as outcome:
+        directory.make_directory()
+        (directory / ".writable").write(b"1")
+        if directory.appendable:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove((directory / ".writable").path)
+    if outcome.error:
+        raise StorageError(
+            f"Cannot write to the log_dir {log_dir} ({cause_of(outcome.error)})."
+        ) from outcome.error
+
+
+class Recording:
+    def __init__(
+        self,
+        log_dir: Location,
+        start: Start,
+        schedule: Schedule,
+        config: Mapping[str, Any],
+        write_images: bool = False,
+    ) -> None:
+        self.log_dir = log_dir
+        self.start = start
+        self.step = start.step
+        self.schedule = schedule
+        self.write_images = write_images
+        self.writes = workers.is_chief()
+        """False on all workers of a distributed job but the first; they measure, and write nothing."""
+        self.closed = False
+        self.guard = Guard(self.note)
+        self.companions = Companions(log_dir, start.suffix, self.submit)
+        self.directory = log_dir / metadata.DIRECTORY / str(start.segment)
+        self.origins = drift.Origins(start.origins)
+        self.before_close: list[Callable[[], None]] = []
+        """Called in order by `close`, while writing is still possible."""
+        self.scalar_names: set[str] = set()
+
+        self._writer = Writer(Sink(self.directory), self.guard)
+        self._lock = threading.RLock()
+        self._series: dict[SeriesKey, int] = {}
+        self._nodes: dict[str, Node] = {}
+        self._tables = itertools.count()
+        self._timing = threading.local()
+        self._notes: set[marks.Mark] = set()
+        self._pid = os.getpid()
+
+        versions = {
+            n: str(getattr(sys.modules[n], "__version__", "")) for n in _LIBRARIES if sys.modules.get(n)
+        }
+        self._declare(Manifest(start.step, config, {"tb-layerview": VERSION, **versions}))
+        if self.writes:
+            with contextlib.suppress(OSError):  # The writer reports it, and tries again.
+                self.directory.make_directory()  # The next writer in this log_dir must see it.
+            if start.message:
+                print(f"tb-layerview: {start.message}")
+            if not log_dir.appendable:
+                self.flush()
+        # The writer's thread holds the guard, and through it this object, until all is written.
+        exits.close_at_exit(self)
+
+    def submit(self, job: Job, size: int = 0, rank: Rank = Rank.ESSENTIAL, *, urgent: bool = False) -> None:
+        """Has the writer's thread run `job`, which holds about `size` bytes until then."""
+        if self.writes:
+            self._writer.put(job, size, rank, self.step, urgent=urgent)
+
+    def configure(self, config: Mapping[str, Any]) -> None:
+        self._declare(Manifest(config=config))
+
+    def describe(self, nodes: Iterable[Node]) -> None:
+        """Declares layers and weights in model order, or updates what is known of them."""
+        with self._lock:
+            if fresh := tuple(node for node in nodes if self._nodes.get(node.path) != node):
+                self._nodes.update((node.path, node) for node in fresh)
+                self._declare(Manifest(nodes=fresh))
+
+    def mark(self, mark: marks.Mark) -> None:
+        rare = not isinstance(mark, (marks.Skipped, marks.Cost, marks.EpochStart, marks.EpochEnd))
+        self.submit(
+            lambda sink: sink.record(metadata.MARKS, mark_records.encode(mark)),
+            512,
+            Rank.ESSENTIAL if rare else Rank.SCALAR,
+            urgent=isinstance(mark, marks.NonFinite),
+        )
+
+    def note(self, reason: str, path: str | None = None) -> None:
+        """Makes a note, once, without a warning."""
+        if self._is_new(marks.Note(reason, path)):
+            self.mark(marks.Note(reason, path, self.step))
+
+    def missing(
+        self, kinds: Iterable[str], reason: str, path: str | None = None, *, warn: bool = True
+    ) -> None:
+        """Says once why these kinds are not recorded, on the run and (with `warn`) in a warning."""
+        fresh = [kind for kind in kinds if self._is_new(marks.Missing(kind, reason, path))]
+        for kind in fresh:
+            self.mark(marks.Missing(kind, reason, path, self.step))
+        if fresh and warn:
+            where = f" for {path}" if path else ""
+            self.guard.warn(f"{' and '.join(fresh).capitalize()} are not recorded{where}: {reason}", reason)
+
+    def label(self, name: str, text: str) -> None:
+        if self._is_new(marks.Label(name, text)):
+            self.mark(marks.Label(name, text))
+
+    def scalars(
+        self,
+        values: Mapping[str, float | Held],
+        step: int,
+        split: str = "train",
+        view: str = "batch",
+        wall_time: float | None = None,
+    ) -> None:
+        """`values` must not be changed afterwards."""
+        first = not self.scalar_names
+        if not self.scalar_names.issuperset(values):
+            if len(self.scalar_names.union(values)) > limits.MAX_SCALAR_NAMES:
+                raise ArgumentError(f"A run holds at most {limits.MAX_SCALAR_NAMES:,} scalar names.")
+            self.scalar_names.update(values)
+        if self.writes and values:
+            row = Row(step, wall_time or time.time(), split, view, values)
+            self._writer.put(row, 200 + 100 * len(values), Rank.SCALAR, step, urgent=first)
+
+    def tensors(self, values: Mapping[str, Any], kind: str, step: int, split: str = "train") -> None:
+        """Summarizes the tensors, which are by path, before it returns."""
+        self._register([SeriesKey(path, kind, split) for path in values])
+        histograms = {}
+        with self.timed():
+            for path, value in values.items():
+                with self.guard(f"Cannot read the {kind}", path):
+                    tracked = kind == "weights" and split == "train"
+                    histograms[path] = (
+                        measure.weight(value, path, self.origins) if tracked else measure.tensor(value)
+                    )
+            self.histograms(histograms, kind, step, split)
+
+    def histograms(
+        self, histograms: Mapping[str, Histogram], kind: str, step: int, split: str = "train"
+    ) -> None:
+        if not histograms or not self.writes:
+            return
+        numbers = self._register([SeriesKey(path, kind, split) for path in histograms])
+        table = next(self._tables)
+        if fresh := self.origins.take_fresh():
+            self.submit(
+                lambda sink: sink.file(self.directory / origins.file_name(table), origins.encode(fresh))
+            )
+        snapshot = snapshots.Snapshot(
+            table, step, time.time(), dict(zip(numbers, histograms.values(), strict=True))
+        )
+        self._writer.put(snapshot.write, snapshot.nbytes, Rank.SNAPSHOT, step, urgent=table == 0)
+
+    @contextlib.contextmanager
+    def timed(self) -> Iterator[None]:
+        """Counts the block's time as a snapshot's. Blocks may nest."""
+        outermost = not getattr(self._timing, "running", False)
+        self._timing.running, began = True, time.perf_counter()
+        try:
+            yield
+        finally:
+            if outermost:
+                self._timing.running = False
+                self.schedule.charge(time.perf_counter() - began)
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def close(self) -> None:
+        if self.closed or self._pid != os.getpid():
+            return
+        while self.before_close:
+            with self.guard("Cannot record the end of the run"):
+                self.before_close.pop(0)()
+        self.closed = True
+        self.mark(marks.Closed(self.step))
+        self._writer.flush(closing=True)
+
+    def _is_new(self, mark: marks.Mark) -> bool:
+        with self._lock:
+            known = len(self._notes)
+            self._notes.add(mark)
+            return len(self._notes) > known
+
+    def _declare(self, addition: Manifest) -> None:
+        self.submit(lambda sink: sink.record(metadata.MANIFEST, manifest.encode(addition)))
+
+    def _register(self, keys: list[SeriesKey]) -> list[int]:
+        with self._lock:
+            if fresh := tuple(key for key in keys if key not in self._series):
+                first = len(self._series)
+                if first + len(fresh) > limits.MAX_SERIES:
+                    raise ArgumentError(
+                        f"A run holds at most {limits.MAX_SERIES:,} series of histograms, and "
+                        f"{fresh[-1].path!r} would be one too many. Keep steps out of names."
+                    )
+                self._series.update(zip(fresh, itertools.count(first)))
+                self._declare(Manifest(first_series=first, series=fresh))
+            return [self._series[key] for key in keys]

@@ -1,0 +1,67 @@
+"""The files of one segment and of its companions, as the writer's thread sees them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tb_layerview._events import metadata, records
+from tb_layerview._events.files import EventFile
+from tb_layerview._events.records import Record
+from tb_layerview._events.storage import Location
+
+
+class Sink:
+    """Collects data in memory until `push` gets it to the storage."""
+
+    def __init__(self, directory: Location) -> None:
+        self.directory = directory
+        self._pager = records.Pager()
+        self._manifests: list[Record] = []
+        self._claim = b""
+        self._segment = EventFile(directory, self._preamble)
+        self._companions: dict[Location, EventFile] = {}
+        self._files: dict[Location, bytes] = {}
+
+    def record(self, stream: str, data: bytes) -> None:
+        record = Record(stream, data)
+        self._segment.pending += self._pager.frame(record)
+        if stream == metadata.MANIFEST:
+            # All other records lean on these, so no single damaged one may be missed.
+            self._segment.pending += self._pager.frame(record)
+            self._manifests.append(record)
+
+    def claim(self, suffix: str) -> None:
+        """Declares the standard directories with this suffix part of the run."""
+        self._claim = records.frame_companion(suffix)
+        self._segment.pending += self._claim
+
+    def events(self, directory: Location, frames: bytes) -> None:
+        """Adds standard events to a directory that stock tabs read."""
+        if directory not in self._companions:
+            self._companions[directory] = EventFile(directory)
+        self._companions[directory].pending += frames
+
+    def file(self, location: Location, data: bytes) -> None:
+        self._files[location] = data
+
+    @property
+    def pending_bytes(self) -> int:
+        events = sum(len(file.pending) for file in (self._segment, *self._companions.values()))
+        return events + sum(map(len, self._files.values()))
+
+    def push(self, progress: Callable[[], None]) -> None:
+        """Raises OSError, and keeps what it could not write."""
+        for file in (self._segment, *self._companions.values()):
+            file.push(progress)
+        for location in list(self._files):
+            location.write(self._files[location])
+            del self._files[location]
+            progress()
+
+    def found_deleted(self) -> bool:
+        """Whether the directory had to be made anew since this was last asked."""
+        vanished, self._segment.vanished = self._segment.vanished, False
+        return vanished
+
+    def _preamble(self) -> bytes:
+        return self._claim + b"".join(map(self._pager.frame, self._manifests))

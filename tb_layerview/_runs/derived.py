@@ -1,0 +1,150 @@
+"""Figures for a layer, or the whole model, worked out from the statistics of its tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tb_layerview._core import paths
+from tb_layerview._core.series import Series, SeriesKey
+from tb_layerview._runs.log import RunLog
+
+PUBLIC = ("update_ratio", "gradient_norm", "drift", "dead", "saturated")
+
+KIND_OF = {
+    "gradient_norm": "gradients",
+    "gradient_rms": "gradients",
+    "update_ratio": "updates",
+    "weight_rms": "weights",
+    "drift": "weights",
+    "relative_drift": "weights",
+    "activation_std": "activations",
+    "dead": "activations",
+    "saturated": "activations",
+    "zeros": "activations",
+    "nonfinite": None,
+}
+"""Every statistic, and the kind that it rests on; None is all kinds."""
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """One statistic for some scopes (rows) over steps (columns)."""
+
+    steps: NDArray[np.int64]
+    wall_times: Floats
+    values: Floats
+    """NaN where not `present`. Norms are NaN, too, where a tensor is not finite."""
+    present: NDArray[np.bool_]
+    nonfinite: NDArray[np.bool_]
+    """Whether any of the cell's tensors holds NaN or Inf."""
+
+    def series(self, row: int) -> Series:
+        kept = self.present[row]
+        return Series(self.steps[kept], self.values[row, kept], self.wall_times[kept])
+
+
+def matrix(
+    log: RunLog, name: str, scopes: Sequence[str], split: str = "train", kind: str | None = None
+) -> Matrix:
+    """Each scope is a path and pools all below it; "" is the model. `kind` is for "zeros"."""
+    cells = _Cells(log, _members(log, name, scopes, split, kind or KIND_OF[name]), len(scopes))
+    with np.errstate(all="ignore"):
+        values, present = _figure(cells, name)
+        nonfinite = cells.total(np.nan_to_num(cells["nonfinite"])) > 0
+    if name not in ("nonfinite", "zeros", "dead", "saturated"):
+        values[nonfinite] = np.nan
+    values[~present] = np.nan
+    return Matrix(cells.steps, cells.wall_times, values, present, nonfinite)
+
+
+def _members(
+    log: RunLog, name: str, scopes: Sequence[str], split: str, kind: str | None
+) -> list[tuple[int, SeriesKey]]:
+    """Pairs of a scope's index and a series that counts towards it."""
+    index = {scope: i for i, scope in enumerate(scopes)}
+    members = []
+    for key in log.series_keys:
+        if key.split != split or kind not in (None, key.kind):
+            continue
+        # Moving statistics and integer codes would swamp the weights that are learned.
+        side = kind == "weights" and log.node_at[key.path].variety in ("state", "quantized")
+        above = [key.path] if side else [*paths.lineage(key.path), ""]
+        members += [(index[path], key) for path in above if path in index]
+    if name == "activation_std":
+        # A block's own output says more than a pool of everything inside it.
+        own = {i for i, key in members if key.path == scopes[i]}
+        members = [(i, key) for i, key in members if i not in own or key.path == scopes[i]]
+    return members
+
+
+class _Cells:
+    """The table rows behind a matrix, and sums over the rows of each cell."""
+
+    def __init__(self, log: RunLog, members: list[tuple[int, SeriesKey]], scopes: int) -> None:
+        self.log, self.members = log, members
+        spans = [log.span(key) for _, key in members]
+        self.rows = np.concatenate([np.empty(0, np.intp), *(np.arange(s.start, s.stop) for s in spans)])
+        steps = log.table.steps[self.rows]
+        self.steps = np.unique(steps)
+        columns = self.steps.searchsorted(steps)
+        self.wall_times = np.empty(len(self.steps))
+        self.wall_times[columns] = log.table.wall_times[self.rows]
+        owners = np.repeat(np.array([i for i, _ in members], np.intp), [s.stop - s.start for s in spans])
+        self.cells = owners * len(self.steps) + columns
+        self.shape = (scopes, len(self.steps))
+
+    def __getitem__(self, column: str) -> Floats:
+        return self.log.table[column][self.rows]
+
+    def total(self, values: NDArray[np.generic]) -> Floats:
+        sums = np.bincount(self.cells, values.astype(np.float64), self.shape[0] * self.shape[1])
+        return sums.astype(np.float64).reshape(self.shape)
+
+    def norm(self, values: Floats, known: NDArray[np.bool_]) -> Floats:
+        return np.sqrt(self.total(np.where(known, values, 0) ** 2))
+
+    def weights_l2(self) -> Floats:
+        """For each row, the norm of the same path's weights at the same step, or NaN."""
+        table, parts = self.log.table, [np.empty(0)]
+        l2 = table["l2"]
+        for _, key in self.members:
+            steps, span = table.steps[self.log.span(key)], self.log.span(key._replace(kind="weights"))
+            found = np.full(len(steps), np.nan)
+            if span.stop > span.start:
+                at = np.minimum(table.steps[span].searchsorted(steps) + span.start, span.stop - 1)
+                found = np.where(table.steps[at] == steps, l2[at], np.nan)
+            parts.append(found)
+        return np.concatenate(parts)
+
+
+def _figure(cells: _Cells, name: str) -> tuple[Floats, NDArray[np.bool_]]:
+    broken = cells["nonfinite"] > 0
+    if name in ("dead", "saturated", "zeros", "nonfinite"):
+        counts = cells[name]
+        known = ~np.isnan(counts)
+        values = cells.total(np.where(known, counts, 0))
+        if name != "nonfinite":
+            values /= cells.total(np.where(known, cells["size" if name == "zeros" else "units"], 0))
+        return values, cells.total(known) > 0
+
+    own = cells["drift" if "drift" in name else "l2"]
+    if name == "activation_std":
+        own = cells["std"] * np.sqrt(cells["finite"])
+    against = None
+    if name == "update_ratio":
+        against = cells.weights_l2()
+    elif name == "relative_drift":
+        against = cells["l2"]
+    elif name not in ("gradient_norm", "drift"):
+        against = np.sqrt(cells["finite"])
+    known = ~np.isnan(own if against is None else own + against)
+    values = cells.norm(own, known)
+    if against is not None:
+        values = np.where(values == 0, 0.0, values / cells.norm(against, known))
+    return values, cells.total(known | broken) > 0

@@ -1,0 +1,104 @@
+"""A logdir read straight from its files, with no TensorBoard server."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tb_layerview._core.marks import Note
+from tb_layerview._events import framing, metadata, records
+from tb_layerview._events.files import is_event_file
+from tb_layerview._events.storage import Location
+
+
+class _Place(NamedTuple):
+    file: Location
+    offset: int
+    length: int
+
+
+@dataclass
+class _Index:
+    # Shards are most of a log and few of them are ever wanted, so only their places are kept.
+    entries: dict[str, dict[int, bytes | _Place]] = field(default_factory=lambda: defaultdict(dict))
+    notes: list[Note] = field(default_factory=list)
+    suffix: str | None = None
+
+
+class FileSource:
+    """Each directory is scanned once, when it is first needed."""
+
+    def __init__(self, root: Location, below: str = ".") -> None:
+        """Only the directories under `below` are listed."""
+        self.root = root
+        self.files: dict[str, list[str]] = {}
+        for directory, names in (root / below).walk():
+            if found := list(filter(is_event_file, names)):
+                parts = [part for part in (below, directory) if part != "."]
+                self.files["/".join(parts) or "."] = found
+        self._indexes: dict[str, _Index] = {}
+
+    def directories(self) -> list[str]:
+        return list(self.files)
+
+    def tags(self, directory: str) -> dict[str, int]:
+        return {tag: max(entries) for tag, entries in self._index(directory).entries.items()}
+
+    def read(self, directory: str, after: Mapping[str, int]) -> dict[str, list[tuple[int, bytes]]]:
+        entries = self._index(directory).entries
+        return {
+            tag: [(n, _load(entry)) for n, entry in sorted(entries.get(tag, {}).items()) if n > last]
+            for tag, last in after.items()
+        }
+
+    def damage(self, directory: str) -> list[Note]:
+        return self._index(directory).notes
+
+    def companion_suffixes(self) -> dict[str, str]:
+        segments = [d for d in self.files if metadata.SegmentName.parse(d.rpartition("/")[2])]
+        return {d: suffix for d in segments if (suffix := self._index(d).suffix) is not None}
+
+    def _index(self, directory: str) -> _Index:
+        if directory not in self._indexes:
+            index = _Index()
+            for name in self.files.get(directory, ()):
+                try:
+                    _scan(self.root / directory / name, index)
+                except OSError as error:
+                    index.notes.append(Note(f"{name} cannot be read: {error.strerror or error}."))
+            self._indexes[directory] = index
+        return self._indexes[directory]
+
+
+def _scan(location: Location, index: _Index) -> None:
+    found, damage = 0, []
+    with location.open() as file:
+        for item in framing.scan(file):
+            if isinstance(item, framing.Damage):
+                damage.append(item)
+                continue
+            found += 1
+            record = records.parse(item.data)
+            if record is None:
+                continue
+            if record.tag == metadata.COMPANION_TAG:
+                index.suffix = metadata.companion_suffix(record.content)
+            lazy = location.appendable and metadata.is_shard(metadata.stream_of(record.tag))
+            place = _Place(location, item.offset, len(item.data))
+            index.entries[record.tag][record.number] = place if lazy else record.data
+    if reason := framing.describe(found, damage):
+        index.notes.append(Note(f"{location.name} {reason}."))
+
+
+def _load(entry: bytes | _Place) -> bytes:
+    """A record that has gone since the scan reads as empty, which its decoder reports."""
+    if isinstance(entry, bytes):
+        return entry
+    with contextlib.suppress(OSError), entry.file.open() as file:
+        file.seek(entry.offset)
+        if record := records.parse(file.read(entry.length)):
+            return record.data
+    return b""

@@ -1,0 +1,206 @@
+"""The log of one run: its parts joined, with resumes resolved. Every reader works from this."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tb_layerview._core import marks, paths, series, table, tree
+from tb_layerview._core.distribution import Distribution
+from tb_layerview._core.limits import MAX_STEP
+from tb_layerview._core.series import KINDS, ScalarKey, Series, SeriesKey
+from tb_layerview._core.table import Table
+from tb_layerview._runs.part import Part
+
+M = TypeVar("M")
+Points = Literal["current", "superseded", "all"]
+
+_PART_SHIFT = 40
+_USUAL_SPLITS = ("train", "validation", "test", "predict")
+
+
+class RunLog:
+    """Immutable, and worked out lazily. `superseded=True` keeps what resumes have replaced."""
+
+    def __init__(self, name: str, parts: Sequence[Part], *, superseded: bool = False) -> None:
+        self.name = name
+        self.parts = tuple(parts)
+        self._points: Points = "all" if superseded else "current"
+        starts = [MAX_STEP if part.start is None else part.start for part in self.parts[1:]]
+        self._cuts = list(itertools.accumulate([MAX_STEP, *starts[::-1]], min))[::-1]
+        self._scalars: dict[tuple[ScalarKey, Points], Series] = {}
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return {name: value for part in self.parts for name, value in part.config.items()}
+
+    @cached_property
+    def resumes(self) -> list[int]:
+        """The steps at which a later segment took over."""
+        return [part.start for part in self.parts[1:] if part.start is not None]
+
+    @cached_property
+    def marks(self) -> list[marks.Mark]:
+        """In the order written. Notes outlive a resume; other superseded marks do not."""
+        return [
+            mark
+            for part, cut in zip(self.parts, self._cuts, strict=False)
+            for mark in part.marks
+            if isinstance(mark, (marks.Note, marks.Missing))
+            or (mark.step or 0) <= cut
+            or self._points == "all"
+        ]
+
+    def marks_of(self, cls: type[M]) -> list[M]:
+        return [mark for mark in self.marks if isinstance(mark, cls)]
+
+    @cached_property
+    def notes(self) -> list[marks.Note]:
+        return list(dict.fromkeys(note for mark in self.marks if (note := _note_of(mark))))
+
+    @property
+    def closed(self) -> bool:
+        """Whether the newest writer finished in good order."""
+        return any(isinstance(mark, marks.Closed) for part in self.parts[-1:] for mark in part.marks)
+
+    @cached_property
+    def last_step(self) -> int:
+        ends = [int(s.steps[-1]) for key in self.scalar_keys if len(s := self.scalars(key))]
+        ends += [mark.step for mark in self.marks_of(marks.EpochEnd)]
+        return max([*ends, *self.resumes[-1:], int(self.table.steps.max(initial=0))])
+
+    @cached_property
+    def splits(self) -> list[str]:
+        found = {key.split for key in self.scalar_keys} | {key.split for key in self.series_keys}
+        return [s for s in _USUAL_SPLITS if s in found] + sorted(found.difference(_USUAL_SPLITS))
+
+    @cached_property
+    def scalar_keys(self) -> list[ScalarKey]:
+        """In the order first written."""
+        return list(dict.fromkeys(key for part in self.parts for key in part.scalars))
+
+    def scalars(self, key: ScalarKey, points: Points | None = None) -> Series:
+        """Empty for an unknown key."""
+        points = points or self._points
+        if (key, points) not in self._scalars:
+            chosen, limit = [], MAX_STEP
+            for part, cut in reversed(list(zip(self.parts, self._cuts, strict=False))):
+                own = series.concatenate(part.scalars.get(key, ()))
+                current = own.steps <= min(cut, limit)
+                # A resumed loop may log again the very step that it resumed from.
+                if len(own) and key.split == "train":
+                    limit = min(limit, int(own.steps[0]) - 1)
+                chosen.append(
+                    own if points == "all" else series.select(own, current == (points == "current"))
+                )
+            self._scalars[key, points] = series.concatenate(chosen[::-1])
+        return self._scalars[key, points]
+
+    @cached_property
+    def _keys(self) -> list[SeriesKey]:
+        return list(dict.fromkeys(key for part in self.parts for key in part.series.values()))
+
+    @cached_property
+    def _numbers(self) -> dict[SeriesKey, int]:
+        return {key: number for number, key in enumerate(self._keys)}
+
+    @cached_property
+    def table(self) -> Table:
+        """Every row, by series and then by step. `key_of` explains its `series`."""
+        tables = [self._rows_of(i) for i in range(len(self.parts))]
+        whole = table.concatenate(tables)
+        order = np.lexsort((whole.steps, whole.series.astype(np.min_scalar_type(len(self._keys)))))
+        numbers, steps = whole.series[order], whole.steps[order]
+        # Of two snapshots of one series at one step, the later stands.
+        newest = np.ones(len(order), bool)
+        newest[:-1] = (numbers[1:] != numbers[:-1]) | (steps[1:] != steps[:-1])
+        if self._points == "all":
+            newest[:-1] |= np.diff(whole.origins[order] >> _PART_SHIFT) != 0
+        return whole.select(order[newest])
+
+    def _rows_of(self, index: int) -> Table:
+        part = self.parts[index]
+        rows = table.concatenate(part.tables)
+        lookup = np.full(max(int(rows.series.max(initial=0)), *part.series, 0) + 1, -1)
+        lookup[list(part.series)] = [self._numbers[key] for key in part.series.values()]
+        rows = replace(rows, series=lookup[rows.series], origins=rows.origins + (index << _PART_SHIFT))
+        kept = (rows.series >= 0) & ((rows.steps <= self._cuts[index]) | (self._points == "all"))
+        return rows if kept.all() else rows.select(kept)
+
+    def key_of(self, number: int) -> SeriesKey:
+        return self._keys[number]
+
+    @cached_property
+    def _bounds(self) -> NDArray[np.intp]:
+        return self.table.series.searchsorted(np.arange(len(self._keys) + 1))
+
+    def span(self, key: SeriesKey) -> slice:
+        """Where a series' rows lie in `table`; empty for an unknown key."""
+        number = self._numbers.get(key)
+        return (
+            slice(0, 0) if number is None else slice(int(self._bounds[number]), int(self._bounds[number + 1]))
+        )
+
+    def rows(self, key: SeriesKey) -> Table:
+        return self.table.select(self.span(key))
+
+    @cached_property
+    def _recorded(self) -> list[SeriesKey]:
+        return list(itertools.compress(self._keys, np.diff(self._bounds)))
+
+    @cached_property
+    def series_keys(self) -> list[SeriesKey]:
+        """Those with rows, in the order of the tree and then of the kinds."""
+        rank = {node.path: i for i, node in enumerate(self.nodes)}
+        return sorted(self._recorded, key=lambda key: (rank[key.path], KINDS.index(key.kind)))
+
+    @cached_property
+    def nodes(self) -> list[tree.Node]:
+        """Layers, weights and outputs, parents first."""
+        parents = {above for key in self._recorded for above in paths.lineage(paths.parent(key.path))}
+        recorded: dict[str, tree.Node] = {}
+        for key in self._recorded:
+            if key.kind != "activations" and key.path not in parents:
+                size = self.table["size"][self.span(key).stop - 1]
+                recorded[key.path] = tree.Node(key.path, "weight", params=int(size) if size >= 0 else None)
+            else:
+                recorded.setdefault(key.path, tree.Node(key.path))
+        return tree.complete((node for part in self.parts for node in part.nodes), recorded)
+
+    @cached_property
+    def node_at(self) -> dict[str, tree.Node]:
+        return {node.path: node for node in self.nodes}
+
+    def distributions(self, rows: Mapping[SeriesKey, Table]) -> dict[SeriesKey, list[Distribution | None]]:
+        """For some rows of each series, their distributions; None where one was lost."""
+        result: dict[SeriesKey, list[Distribution | None]] = {k: [None] * len(t) for k, t in rows.items()}
+        for index, part in enumerate(self.parts):
+            places = {key: np.flatnonzero(t.origins >> _PART_SHIFT == index) for key, t in rows.items()}
+            own = {key: rows[key].select(where) for key, where in places.items() if len(where)}
+            own = {key: replace(t, origins=t.origins - (index << _PART_SHIFT)) for key, t in own.items()}
+            for key, found in (part.distributions(own) if own else {}).items():
+                for place, distribution in zip(places[key].tolist(), found, strict=True):
+                    result[key][place] = distribution
+        return result
+
+
+def _note_of(mark: marks.Mark) -> marks.Note | None:
+    if isinstance(mark, marks.Note):
+        return mark
+    if isinstance(mark, marks.Missing):
+        return marks.Note(f"{mark.kind.capitalize()} are not recorded: {mark.reason}", mark.path, mark.step)
+    if isinstance(mark, marks.Gap):
+        return marks.Note(
+            f"Steps {mark.step:,} to {mark.last_step:,} have gaps: {mark.reason}", None, mark.step
+        )
+    if isinstance(mark, marks.Label):
+        return marks.Note(f"{mark.name}: {mark.text}", None, mark.step)
+    if isinstance(mark, marks.NonFinite):
+        return marks.Note(marks.describe_non_finite(mark), mark.path, mark.step)
+    return None

@@ -1,0 +1,36 @@
+"""What a run is put together from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from tb_layerview._core.distribution import Distribution
+from tb_layerview._core.marks import Mark
+from tb_layerview._core.series import ScalarKey, Series, SeriesKey
+from tb_layerview._core.table import Table
+from tb_layerview._core.tree import Node
+
+
+class DistributionReader(Protocol):
+    def __call__(self, rows: Mapping[SeriesKey, Table]) -> dict[SeriesKey, list[Distribution | None]]:
+        """For each of a part's rows its distribution, or None where that was lost."""
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """What one writer has written so far: a segment of ours, or a stock log."""
+
+    distributions: DistributionReader
+    start: int | None = None
+    """The step it continues from. Earlier parts' points past it are superseded."""
+    config: Mapping[str, Any] = field(default_factory=dict)
+    nodes: tuple[Node, ...] = ()
+    marks: tuple[Mark, ...] = ()
+    scalars: Mapping[ScalarKey, tuple[Series, ...]] = field(default_factory=dict)
+    series: Mapping[int, SeriesKey] = field(default_factory=dict)
+    """What the `series` of the tables stand for."""
+    tables: tuple[Table, ...] = ()
+    """Their `origins` are below 2**40, and mean something to `distributions` alone."""
+    nbytes: int = 0

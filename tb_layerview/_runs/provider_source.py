@@ -1,0 +1,81 @@
+"""A logdir as TensorBoard's data provider delivers it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensorboard.data import provider
+
+from tb_layerview._core.marks import Note
+from tb_layerview._events import metadata
+
+ALL_POINTS = 2**31 - 1
+"""A read must name a size to sample down to."""
+
+_TAGS_A_CALL = 32
+"""Pages of about 2 MiB each, which keeps a reply well under gRPC's limit of 256 MiB."""
+
+
+class ProviderSource:
+    def __init__(self, data_provider: Any, context: Any, experiment: str) -> None:
+        self.provider = data_provider
+        self.context = context
+        self.experiment = experiment
+
+    def directories(self) -> list[str]:
+        runs = self.provider.list_runs(self.context, experiment_id=self.experiment)
+        return [_ours(run.run_name) for run in runs]
+
+    def tags(self, directory: str) -> dict[str, int]:
+        listing = self._call(self.provider.list_tensors, _spellings(directory), None)
+        return {
+            tag: series.max_step
+            for tags in listing.values()
+            for tag, series in tags.items()
+            if series.max_step is not None
+        }
+
+    def read(self, directory: str, after: Mapping[str, int]) -> dict[str, list[tuple[int, bytes]]]:
+        wanted, found = list(after), {}
+        for i in range(0, len(wanted), _TAGS_A_CALL):
+            batch = wanted[i : i + _TAGS_A_CALL]
+            reply = self._call(
+                self.provider.read_tensors, _spellings(directory), batch, downsample=ALL_POINTS
+            )
+            for tags in reply.values():
+                for tag, points in tags.items():
+                    found[tag] = sorted((p.step, p.numpy.tobytes()) for p in points if p.step > after[tag])
+        return found
+
+    def damage(self, directory: str) -> list[Note]:
+        # The provider hides the files. Holes in the records' numbers are all that can be seen.
+        return []
+
+    def companion_suffixes(self) -> dict[str, str]:
+        listing = self._call(self.provider.list_tensors, None, [metadata.COMPANION_TAG])
+        return {
+            _ours(run): suffix
+            for run, tags in listing.items()
+            for series in tags.values()
+            if (suffix := metadata.companion_suffix(series.plugin_content)) is not None
+        }
+
+    def _call(self, method: Any, runs: Sequence[str] | None, tags: Sequence[str] | None, **more: int) -> Any:
+        return method(
+            self.context,
+            experiment_id=self.experiment,
+            plugin_name=metadata.PLUGIN_NAME,
+            run_tag_filter=provider.RunTagFilter(runs=runs, tags=tags),
+            **more,
+        )
+
+
+def _ours(run: str) -> str:
+    return run.replace(os.sep, "/")
+
+
+def _spellings(directory: str) -> list[str]:
+    """On Windows the Python loader names runs with backslashes."""
+    return list({directory, directory.replace("/", os.sep)})

@@ -1,0 +1,43 @@
+"""Reading runs from files, with no server and no framework."""
+
+from __future__ import annotations
+
+import os
+
+from tb_layerview._core.errors import NoRunError
+from tb_layerview._events.storage import Location, locate
+from tb_layerview._runs.catalog import Catalog
+from tb_layerview._runs.file_source import FileSource
+from tb_layerview._runs.log import RunLog
+from tb_layerview._runs.run import Run
+
+
+def read_run(log_dir: str | os.PathLike[str], superseded: bool = False) -> Run:
+    """The newest run written with that `log_dir`.
+
+    With `superseded`, it also holds the points that a resume has replaced.
+    """
+    root = _existing(log_dir, "log_dir")
+    catalog = Catalog(FileSource(root))
+    places = catalog.places()
+    here = [name for name, place in places.items() if place.log_dir == "."]
+    if not here:
+        below = ", ".join(map(repr, list(places)[:5]))
+        hint = f" Runs below it: {below}; read_runs returns them all." if below else ""
+        raise NoRunError(f"No run was written with the log_dir {str(root)!r}.{hint}")
+    parts = catalog.log(here[-1], places).parts
+    return Run(RunLog(root.name + here[-1].removeprefix("."), parts, superseded=superseded))
+
+
+def read_runs(logdir: str | os.PathLike[str]) -> dict[str, Run]:
+    """Every run below `logdir`, under the name that the tab shows."""
+    catalog = Catalog(FileSource(_existing(logdir, "logdir")))
+    places = catalog.places()
+    return {name: Run(catalog.log(name, places)) for name in places}
+
+
+def _existing(where: object, argument: str) -> Location:
+    root = locate(where, argument)
+    if not root.is_directory():
+        raise NoRunError(f"The {argument} {str(root)!r} does not exist or is not a directory.")
+    return root

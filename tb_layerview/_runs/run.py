@@ -1,0 +1,157 @@
+"""The public face of a run."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tb_layerview._core import paths, series
+from tb_layerview._core.distribution import NO_BINS, Distribution
+from tb_layerview._core.errors import ArgumentError, unknown_name
+from tb_layerview._core.histogram import KNOT_LEVELS, interpolate
+from tb_layerview._core.marks import Note
+from tb_layerview._core.series import KINDS, VIEWS, ScalarKey, Series, SeriesKey, check_choice
+from tb_layerview._runs import derived
+from tb_layerview._runs.log import RunLog
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A layer of the model. None means that the log does not say."""
+
+    path: str
+    type: str | None
+    params: int | None
+    trainable: bool | None
+
+
+class Histograms:
+    """One tensor over a run's snapshots. Each attribute is an array with an entry a snapshot.
+
+    `count` is of all elements. The other statistics and the bins are of the finite ones, and NaN
+    where the log lacks them.
+    """
+
+    def __init__(self, log: RunLog, key: SeriesKey) -> None:
+        self._log, self._key = log, key
+        self._rows = rows = log.rows(key)
+        self.steps: NDArray[np.int64] = rows.steps.copy()
+        self.count, self.zeros, self.nonfinite = (_whole(rows[n]) for n in ("size", "zeros", "nonfinite"))
+        self.min, self.max = rows["min"].copy(), rows["max"].copy()
+        self.mean, self.std, self.l2 = rows["mean"].copy(), rows["std"].copy(), rows["l2"]
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __repr__(self) -> str:
+        return f"<Histograms of {self._key.path!r} ({self._key.kind}), {len(self)} snapshots>"
+
+    @cached_property
+    def _distributions(self) -> list[Distribution | None]:
+        return self._log.distributions({self._key: self._rows})[self._key]
+
+    def quantiles(self, q: Sequence[float] | ArrayLike) -> NDArray[np.float64]:
+        """An array [snapshot, q] for levels between 0 and 1."""
+        levels = np.atleast_1d(np.asarray(q, np.float64))
+        if levels.ndim != 1 or not np.all((levels >= 0) & (levels <= 1)):
+            raise ArgumentError(f"Quantile levels lie between 0 and 1, as in [0.05, 0.5, 0.95]; got {q!r}.")
+        lost = np.full(len(KNOT_LEVELS), np.nan)
+        return interpolate(np.stack([d.knots if d else lost for d in self._distributions]), levels)
+
+    def bins(self, i: int) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+        """The edges and counts of snapshot `i`. The outer bins, the tails, are wider."""
+        distribution = self._distributions[i]
+        bins = distribution.bins if distribution else NO_BINS
+        return bins.edges.copy(), bins.counts.copy()
+
+
+class Run:
+    """One history of training, as `read_run` and `read_runs` return it."""
+
+    def __init__(self, log: RunLog) -> None:
+        self._log = log
+
+    def __repr__(self) -> str:
+        return f"<Run {self.name!r}>"
+
+    @property
+    def name(self) -> str:
+        return self._log.name
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return copy.deepcopy(self._log.config)
+
+    @property
+    def splits(self) -> list[str]:
+        return list(self._log.splits)
+
+    @property
+    def notes(self) -> list[Note]:
+        return list(self._log.notes)
+
+    @property
+    def layers(self) -> list[Layer]:
+        """Parents first. A shared layer is listed once, under its first path."""
+        nodes = [node for node in self._log.nodes if node.role == "layer" and node.same_as is None]
+        return [Layer(node.path, node.type, node.params, node.trainable) for node in nodes]
+
+    def histogram_paths(self, *, kind: str = "weights", split: str = "train") -> list[str]:
+        check_choice(kind, KINDS, "kind")
+        return [key.path for key in self._log.series_keys if (key.kind, key.split) == (kind, split)]
+
+    def histograms(self, path: str, *, kind: str = "weights", split: str = "train") -> Histograms:
+        key = SeriesKey(self._resolve(path), check_choice(kind, KINDS, "kind"), split)
+        if not len(self._log.rows(key)):
+            known = self.histogram_paths(kind=kind, split=split)
+            raise unknown_name(f"{kind} at", path, known, self._where(split))
+        return Histograms(self._log, key)
+
+    def scalar_names(self, *, split: str = "train", view: str = "batch") -> list[str]:
+        check_choice(view, VIEWS, "view")
+        return [key.name for key in self._log.scalar_keys if (key.split, key.view) == (split, view)]
+
+    def scalars(self, name: str, *, split: str = "train", view: str = "batch") -> Series:
+        known = self.scalar_names(split=split, view=view)
+        if name not in known:
+            raise unknown_name(f"{view} scalar", name, known, self._where(split))
+        return series.concatenate([self._log.scalars(ScalarKey(name, split, view))])
+
+    def statistic(self, name: str, path: str = "", *, split: str = "train") -> Series:
+        """A derived figure at each snapshot, for the layer at `path` or the whole model.
+
+        `name` is "gradient_norm", "update_ratio", "drift", "dead" or "saturated". The series is
+        empty where the run lacks what the figure rests on.
+        """
+        if name not in derived.PUBLIC:
+            raise unknown_name("statistic", name, derived.PUBLIC)
+        if path and self._resolve(path) not in self._log.node_at:
+            raise unknown_name("layer", path, self._log.node_at, f"in run {self.name!r}")
+        return derived.matrix(self._log, name, [self._resolve(path)], split).series(0)
+
+    def _resolve(self, path: str) -> str:
+        """Follows the link of a shared layer or a tied weight."""
+        for above in paths.lineage(str(path)):
+            node = self._log.node_at.get(above)
+            if node and node.same_as:
+                return node.same_as + path[len(above) :]
+        return path
+
+    def _where(self, split: str) -> str:
+        others = "" if split in self.splits else f" (its splits: {', '.join(self.splits) or 'none'})"
+        return f"in split {split!r} of run {self.name!r}{others}"
+
+
+def log_of(run: Run) -> RunLog:
+    """For the package's own readers, which need more than the public face shows."""
+    return run._log
+
+
+def _whole(counts: NDArray[np.float64]) -> NDArray[Any]:
+    return counts.copy() if np.isnan(counts).any() else counts.astype(np.int64)

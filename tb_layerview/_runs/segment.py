@@ -1,0 +1,162 @@
+"""Follows one segment, decoding each of its records once."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tb_layerview._core.distribution import Distribution
+from tb_layerview._core.errors import FormatError
+from tb_layerview._core.marks import Mark, Note
+from tb_layerview._core.series import ScalarKey, Series, SeriesKey
+from tb_layerview._core.table import Table
+from tb_layerview._core.tree import Node
+from tb_layerview._events import manifest, marks, metadata, scalars, shards, statistics
+from tb_layerview._runs.cache import Cache
+from tb_layerview._runs.part import Part
+from tb_layerview._runs.source import Source
+
+
+@dataclass(frozen=True, eq=False)
+class Page:
+    """The decoded shards of one tag, by table, up to the record numbered `last`."""
+
+    last: int
+    shards: dict[int, shards.Shard]
+
+
+class Segment:
+    def __init__(self, directory: str, pages: Cache[Page]) -> None:
+        self._directory = directory
+        self._pages = pages
+        self._listing: dict[str, int] = {}
+        self._read: dict[str, int] = {}
+        self._received: Counter[str] = Counter()
+        self._faults: Counter[tuple[str, str]] = Counter()
+        self._nbytes = 0
+        self._part: Part | None = None
+
+        self._start: int | None = None
+        self._config: dict[str, Any] = {}
+        self._nodes: dict[str, Node] = {}
+        self._series: dict[int, SeriesKey] = {}
+        self._marks: list[Mark] = []
+        self._scalars: dict[ScalarKey, list[Series]] = defaultdict(list)
+        self._tables: list[Table] = []
+        self._takers: dict[str, Callable[[bytes], None]] = {
+            metadata.MANIFEST: self._take_manifest,
+            metadata.MARKS: self._take_mark,
+            metadata.SCALARS: self._take_scalars,
+            metadata.STATISTICS: self._take_table,
+        }
+
+    def refresh(self, source: Source) -> Part:
+        """Reads what is new. Without anything new, returns the same object as before."""
+        listing = source.tags(self._directory)
+        if self._part is not None and listing == self._listing:
+            return self._part
+        stale = {
+            tag: self._read.get(tag, -1)
+            for tag in sorted(listing, key=listing.__getitem__)
+            if listing[tag] > self._read.get(tag, -1) and metadata.stream_of(tag) in self._takers
+        }
+        found = source.read(self._directory, stale) if stale else {}
+        for tag in stale:
+            stream = metadata.stream_of(tag)
+            for number, data in found.get(tag, ()):
+                self._read[tag] = number
+                self._received[stream] += 1
+                try:
+                    self._takers[stream](data)
+                except FormatError as error:
+                    self._faults[stream, str(error)] += 1
+        self._listing = listing
+        self._part = Part(
+            lambda rows: self._distributions(source, rows),
+            self._start,
+            dict(self._config),
+            tuple(self._nodes.values()),
+            (*self._marks, *source.damage(self._directory), *self._losses()),
+            {key: tuple(parts) for key, parts in self._scalars.items()},
+            dict(self._series),
+            tuple(self._tables),
+            self._nbytes,
+        )
+        return self._part
+
+    def _take_manifest(self, data: bytes) -> None:
+        addition = manifest.decode(data)
+        if addition.start is not None:
+            self._start = addition.start
+        self._config.update(addition.config)
+        self._nodes.update((node.path, node) for node in addition.nodes)
+        self._series.update(enumerate(addition.series, addition.first_series))
+
+    def _take_mark(self, data: bytes) -> None:
+        self._marks.append(marks.decode(data))
+        self._nbytes += 8 * len(data)
+
+    def _take_scalars(self, data: bytes) -> None:
+        for key, points in scalars.decode(data).items():
+            self._scalars[key].append(points)
+            self._nbytes += 500 + 24 * len(points)
+
+    def _take_table(self, data: bytes) -> None:
+        table = statistics.decode(data)
+        self._tables.append(table)
+        self._nbytes += 2000 + 8 * len(table) * (4 + len(table.columns))
+
+    def _losses(self) -> Iterable[Note]:
+        for (stream, cause), count in self._faults.items():
+            yield Note(f"Skipped {_records(count, stream)}: {cause}.")
+        expected: dict[str, int] = {}
+        for tag, last in self._read.items():
+            stream = metadata.stream_of(tag)
+            expected[stream] = max(expected.get(stream, 0), last + 1)
+        for stream, count in expected.items():
+            # Each manifest record is written twice, so that losing one loses nothing.
+            if count > self._received[stream] and stream != metadata.MANIFEST:
+                yield Note(
+                    f"The log lacks {_records(count - self._received[stream], stream)}: a file was damaged "
+                    f"or deleted, or --samples_per_plugin limits {metadata.PLUGIN_NAME}."
+                )
+
+    def _distributions(
+        self, source: Source, rows: Mapping[SeriesKey, Table]
+    ) -> dict[SeriesKey, list[Distribution | None]]:
+        numbers = {key: number for number, key in list(self._series.items()) if key in rows}
+        by_stream = self._shards(source, {metadata.shard_stream(number) for number in numbers.values()})
+        result: dict[SeriesKey, list[Distribution | None]] = {}
+        for key, number in numbers.items():
+            table, found = rows[key], by_stream[metadata.shard_stream(number)]
+            extremes = zip(table.origins.tolist(), table["min"].tolist(), table["max"].tolist(), strict=True)
+            result[key] = [
+                found[origin].distribution(number, low, high) if origin in found else None
+                for origin, low, high in extremes
+            ]
+        return result
+
+    def _shards(self, source: Source, streams: set[str]) -> dict[str, dict[int, shards.Shard]]:
+        listing = {tag: last for tag, last in self._listing.items() if metadata.stream_of(tag) in streams}
+        pages = {tag: self._pages.get((self._directory, tag)) or Page(-1, {}) for tag in listing}
+        stale = {tag: page.last for tag, page in pages.items() if page.last < listing[tag]}
+        for tag, records in (source.read(self._directory, stale) if stale else {}).items():
+            decoded = dict(pages[tag].shards)
+            for _, data in records:
+                try:
+                    shard = shards.decode(data)
+                except FormatError:
+                    continue  # The rows that it held come back as None.
+                decoded[shard.table] = shard
+            pages[tag] = Page(records[-1][0] if records else stale[tag], decoded)
+            self._pages.put((self._directory, tag), pages[tag], sum(s.nbytes for s in decoded.values()))
+        by_stream: dict[str, dict[int, shards.Shard]] = {stream: {} for stream in streams}
+        for tag, page in pages.items():
+            by_stream[metadata.stream_of(tag)].update(page.shards)
+        return by_stream
+
+
+def _records(count: int, stream: str) -> str:
+    return f"{count:,} record{'s' if count != 1 else ''} of {stream}"

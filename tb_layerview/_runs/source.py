@@ -1,0 +1,27 @@
+"""What runs are read from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from tb_layerview._core.marks import Note
+
+
+class Source(Protocol):
+    """A logdir. Directories are named relative to it, with "/", and "." is the logdir itself."""
+
+    def directories(self) -> list[str]:
+        """Those that hold event files."""
+
+    def tags(self, directory: str) -> dict[str, int]:
+        """Our tags in a directory, each with the number of its last record."""
+
+    def read(self, directory: str, after: Mapping[str, int]) -> dict[str, list[tuple[int, bytes]]]:
+        """For each tag, its records with a number above the given one, in order."""
+
+    def damage(self, directory: str) -> list[Note]:
+        """What is known to be wrong with a directory's files."""
+
+    def companion_suffixes(self) -> dict[str, str]:
+        """For each segment that writes standard summaries, the suffix of their directories."""
