@@ -1,0 +1,47 @@
+"""Collects what a traced step logs, where host calls are impossible, to leave with its outputs."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+
+class Captured(NamedTuple):
+    kind: str
+    """Either "scalars" or a kind of tensor."""
+    split: str
+    step: Any
+    """A tensor, an int, or None for the step that is running."""
+    values: dict[str, Any]
+
+
+class Capture(NamedTuple):
+    entries: list[Captured]
+    due: bool
+    """What `due` answers in this trace, since the schedule cannot be asked when it runs."""
+    graph: Any
+    """The TensorFlow graph being traced. Tensors of graphs nested in it cannot leave with it."""
+
+
+_local = threading.local()
+
+
+def current() -> Capture | None:
+    return getattr(_local, "capture", None)
+
+
+@contextlib.contextmanager
+def capturing(due: bool = False) -> Iterator[list[Captured]]:
+    """While this is on, `log_scalars` and `log_tensors` on this thread append to the list.
+
+    `due` says whether the function being traced is the one that runs on snapshot steps.
+    """
+    tf, outer = sys.modules.get("tensorflow"), current()
+    _local.capture = Capture([], due, tf.compat.v1.get_default_graph() if tf else None)
+    try:
+        yield _local.capture.entries
+    finally:
+        _local.capture = outer

@@ -1,0 +1,3 @@
+"""For PyTorch loops."""
+
+__all__: list[str] = []
