@@ -57,7 +57,7 @@ class Iterations:
 
 @dataclass(frozen=True)
 class NonFinite:
-    """The first NaN or Inf of a run. `phase` is "forward", "loss" or "backward"."""
+    """The first NaN or Inf of a run. `phase` is "forward", "loss", "backward" or "unknown"."""
 
     step: int
     path: str | None

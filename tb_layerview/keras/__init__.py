@@ -1,0 +1,3 @@
+"""Recording Keras 3 models, on any backend."""
+
+__all__: list[str] = []

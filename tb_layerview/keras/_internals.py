@@ -1,0 +1,105 @@
+"""Every private name of Keras that the package uses. tests/keras/test_internals.py pins them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+
+try:
+    from keras.src.backend.common.masking import get_keras_mask
+except ImportError:
+
+    def get_keras_mask(tensor: Any) -> Any:
+        return getattr(tensor, "_keras_mask", None)
+
+
+_ABSENT = object()
+
+
+def children(layer: Any) -> list[Any]:
+    return list({id(child): child for child in layer._layers}.values())
+
+
+def own_weights(layer: Any) -> list[Any]:
+    """Without those of sublayers, and without the state of seed generators and metrics."""
+    return list({id(v): v for v in [*layer._trainable_variables, *layer._non_trainable_variables]}.values())
+
+
+def is_state(layer: Any, variable: Any) -> bool:
+    """Whether the weight was made untrainable, as opposed to frozen later."""
+    return any(variable is other for other in layer._non_trainable_variables)
+
+
+def output_shape(layer: Any) -> tuple[int | None, ...] | None:
+    nodes = getattr(layer, "_inbound_nodes", None)
+    outputs = getattr(nodes[-1], "output_tensors", None) if nodes else None
+    return tuple(None if n is None else int(n) for n in outputs[0].shape) if outputs else None
+
+
+def mask_of(tensor: Any) -> Any:
+    return get_keras_mask(tensor)
+
+
+def compiled_parts(model: Any) -> list[Any]:
+    """The containers of the compiled metrics and losses, which make their metrics when built."""
+    return [part for part in (model._compile_metrics, model._compile_loss) if part is not None]
+
+
+def leaf_metrics(model: Any) -> list[Any]:
+    """Every metric that a step may update, including those that a `metrics` override leaves out."""
+    parts = compiled_parts(model)
+    found = [model._loss_tracker, *(metric for part in parts for metric in part.metrics), *model.metrics]
+    found += [metric for layer in model._flatten_layers() for metric in layer._metrics]
+    return list({id(m): m for m in found if m is not None and not any(m is part for part in parts)}.values())
+
+
+def is_built(model: Any) -> bool:
+    """A Trainer that is never called stays unbuilt itself, and has nothing to build."""
+    layers = model._flatten_layers(include_self=not children(model))
+    return all(layer.built for layer in layers)
+
+
+def build_symbolically(model: Any, batch: Any) -> None:
+    model._symbolic_build(data_batch=batch)
+
+
+def optimized_variables(optimizer: Any) -> list[Any]:
+    return list(optimizer._trainable_variables)
+
+
+def batch_counter(optimizer: Any) -> Any:
+    """The variable that counts batches; the public `iterations` counts updates."""
+    return getattr(optimizer, "inner_optimizer", optimizer)._iterations
+
+
+def is_overwritten(variable: Any) -> bool:
+    """float8 scales travel as gradients, but are none."""
+    return bool(getattr(variable, "overwrite_with_gradient", False))
+
+
+def uses_nnx() -> bool:
+    return bool(getattr(keras.config, "is_nnx_enabled", bool)())
+
+
+def compile_switches(*, off: bool) -> dict[str, Any]:
+    """Attributes for `overriding`, to have Keras make its next function without compiling it."""
+    return {"_jit_compile": False} if off else {}
+
+
+@contextlib.contextmanager
+def overriding(target: Any, attributes: Mapping[str, Any]) -> Iterator[None]:
+    """Sets attributes for a while, past Keras's tracking, which would save them with the model."""
+    own = vars(target)
+    before = {name: own.get(name, _ABSENT) for name in attributes}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is _ABSENT:
+                own.pop(name, None)
+            else:
+                own[name] = value
