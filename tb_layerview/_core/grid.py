@@ -45,12 +45,14 @@ class Grid(NamedTuple):
     def edges(self) -> NDArray[np.float64]:
         """The edges between bins. A bin includes its lower edge."""
         tail = _TAIL * self.bins
-        units = np.concatenate([-tail[::-1], _RAMP[: self.bins + 1], tail + self.bins])
-        units += self.first
+        edges: NDArray[np.float64] = np.concatenate([-tail[::-1], _RAMP[: self.bins + 1], tail + self.bins])
+        edges += self.first
         if self.exponent < 900:
-            return np.ldexp(units, self.exponent)
-        with np.errstate(over="ignore"):
-            return np.ldexp(units, self.exponent)
+            np.ldexp(edges, self.exponent, out=edges)
+        else:
+            with np.errstate(over="ignore"):
+                np.ldexp(edges, self.exponent, out=edges)
+        return edges
 
 
 def bulk_range(ordered: NDArray[Any]) -> tuple[float, float]:

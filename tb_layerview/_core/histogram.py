@@ -57,6 +57,12 @@ def histogram_of(pieces: Sequence[Piece]) -> Histogram:
     only = pieces[0] if len(pieces) == 1 else None
     if isinstance(only, HostPiece) and only.size <= CHUNK:
         return _of_small(only.array)
+    grid, total = planned_tally(pieces)
+    return finish(total, grid)
+
+
+def planned_tally(pieces: Sequence[Piece]) -> tuple[Grid, Tally]:
+    """A grid that suits `pieces`, and their tally on it."""
     low, high = plan([planning_sample(pieces)])
     grid = Grid.spanning(low, high)
     total = tally_pieces(pieces, grid)
@@ -64,7 +70,7 @@ def histogram_of(pieces: Sequence[Piece]) -> Histogram:
         # The sample met only the one value that nearly all elements have.
         grid = Grid.spanning(total.moments.min, total.moments.max)
         total = tally_pieces(pieces, grid)
-    return finish(total, grid)
+    return grid, total
 
 
 def planning_sample(pieces: Sequence[Piece]) -> NDArray[np.float64]:
@@ -122,5 +128,5 @@ def interpolate(ordered: NDArray[Any], levels: NDArray[np.float64]) -> NDArray[n
     lower = ranks.astype(np.intp)
     share = ranks - lower
     below, above = ordered.take(lower, axis=-1), ordered.take(lower + 1, axis=-1, mode="clip")
-    between: NDArray[np.float64] = below * (1 - share) + above * share
-    return np.minimum(np.maximum(between, below), above)
+    between: NDArray[np.float64] = np.minimum(np.maximum(below * (1 - share) + above * share, below), above)
+    return between

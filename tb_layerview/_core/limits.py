@@ -10,6 +10,8 @@ MAX_PATH_DEPTH = 64
 MAX_PATH_LENGTH = 1_024
 MAX_STEP = 2**53
 MAX_RECORD_BYTES = 64 * 2**20
+MAX_HEADER_BYTES = 16 * 2**20
+MAX_CONFIG_BYTES = 2**20
 
 
 def check_name(name: object, what: str) -> str:

@@ -95,7 +95,11 @@ class HostPiece:
             return stretch(0)
         # NumPy's loops release the GIL, and training waits for the result anyway.
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
-            return tally.merge(list(pool.map(stretch, starts)))
+            try:
+                parts = pool.map(stretch, starts)
+            except RuntimeError:  # No thread can be started once the interpreter is shutting down.
+                parts = map(stretch, starts)
+            return tally.merge(list(parts))
 
     def _chunks(self, span: range, dtype: np.dtype[Any]) -> Iterator[NDArray[Any]]:
         array = self.array.T if self.array.flags.f_contiguous else self.array

@@ -40,7 +40,7 @@ def frame(data: bytes) -> bytes:
 def scan(file: IO[bytes]) -> Iterator[Frame | Damage]:
     """Every sound record of a file, and the stretches between them that are not."""
     size = file.seek(0, os.SEEK_END)
-    position = file.seek(0)
+    position, wasted = file.seek(0), 0
     while position < size:
         length = _length(file.read(_HEADER.size))
         if length is not None and position + length + 16 <= size:
@@ -49,7 +49,11 @@ def scan(file: IO[bytes]) -> Iterator[Frame | Damage]:
                 yield Frame(position + _HEADER.size, data)
                 position += length + 16
                 continue
-        following = _next_header(file, position + 1, size)
+            wasted += length
+        # Bytes may be missing from a record, so the next is sought inside it too. A file made of
+        # overlapping records would be read again and again that way.
+        skip = length if length and wasted > 4 * size else 1
+        following = _next_header(file, position + skip, size)
         cut_short = size - position < (_HEADER.size if length is None else length + 16)
         yield Damage(position, following - position, following == size and cut_short)
         position = file.seek(following)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tb_layerview._core import limits
 from tb_layerview._core.series import KINDS, SeriesKey
 from tb_layerview._core.tree import Node
 from tb_layerview._events import payload, typed
+
+_ENTRIES = 1_000
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,17 @@ class Manifest:
     first_series: int = 0
     series: tuple[SeriesKey, ...] = ()
     """The keys of the series numbered from `first_series`."""
+
+
+def split(manifest: Manifest) -> Iterator[Manifest]:
+    """The same addition in parts that each fit a record, however long the paths are."""
+    for i in range(0, max(len(manifest.nodes), len(manifest.series), 1), _ENTRIES):
+        yield replace(
+            manifest if i == 0 else Manifest(),
+            nodes=manifest.nodes[i : i + _ENTRIES],
+            first_series=manifest.first_series + min(i, len(manifest.series)),
+            series=manifest.series[i : i + _ENTRIES],
+        )
 
 
 def encode(manifest: Manifest) -> bytes:

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tb_layerview._core.errors import FormatError
-from tb_layerview._core.limits import MAX_RECORD_BYTES
+from tb_layerview._core.limits import MAX_HEADER_BYTES, MAX_RECORD_BYTES
 from tb_layerview._events.metadata import FORMAT_VERSION
 
 _PREFIX = struct.Struct("<IH")  # checksum of all that follows, format version
@@ -40,6 +40,8 @@ def pack(header: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]] | None = 
     plain = b"".join(parts)
     if len(plain) > MAX_RECORD_BYTES:
         raise FormatError(f"a record of {len(plain):,} bytes is over the limit of {MAX_RECORD_BYTES:,}")
+    if len(parts[0]) > MAX_HEADER_BYTES:
+        raise FormatError(f"a header of {len(parts[0]):,} bytes is over the limit of {MAX_HEADER_BYTES:,}")
     strategy = zlib.Z_RLE if len(plain) > 4 * len(parts[0]) else zlib.Z_DEFAULT_STRATEGY
     compressor = zlib.compressobj(6, zlib.DEFLATED, -15, 5, strategy)
     body = struct.pack("<H", FORMAT_VERSION) + compressor.compress(plain) + compressor.flush()
@@ -60,7 +62,7 @@ def unpack(data: bytes) -> Payload:
         inflater = zlib.decompressobj(-15)
         plain = inflater.decompress(data[_PREFIX.size :], MAX_RECORD_BYTES)
         require(inflater.eof)
-        offset = plain.index(b"\n")
+        offset = plain.index(b"\n", 0, MAX_HEADER_BYTES + 1)
         header, layout = json.loads(plain[:offset])
         require(isinstance(header, dict))
         offset += 1

@@ -37,7 +37,7 @@ def decode(data: bytes) -> dict[ScalarKey, Series]:
     record = payload.unpack(data)
     with payload.decoding():
         steps = np.cumsum(payload.integers(record, "steps")) + np.int64(record.header["step"])
-        times = np.cumsum(payload.integers(record, "ticks", len(steps))) * _TICK
+        times = np.cumsum(payload.integers(record, "ticks", len(steps))).astype(np.float64) * _TICK
         times += float(record.header["time"])
         chunk, start, used = {}, 0, {4: 0, 8: 0}
         for name, split, view, length, size in record.header["scalars"]:

@@ -122,7 +122,8 @@ def _knots(anchors: NDArray[np.float64], rises: NDArray[Any], low: float, high: 
     share = np.cumsum(rises[:-1]) / _LEVELS
     inner = anchors[2] * (1 - share) + anchors[3] * share
     knots = np.concatenate([[low], anchors[:3], inner, anchors[3:], [high]])
-    return np.maximum(np.minimum(knots, high), low)
+    within: NDArray[np.float64] = np.maximum(np.minimum(knots, high), low)
+    return within
 
 
 def _restore_zeros(knots: NDArray[np.float64], finite: int, magnitudes: Magnitudes) -> None:

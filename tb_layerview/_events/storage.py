@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import os
 import re
+import secrets
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
@@ -11,6 +15,12 @@ from typing import IO, Any
 from tb_layerview._core.errors import ArgumentError, ArgumentTypeError, StorageError
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_CLIENT_ERRORS = (
+    ("botocore.exceptions", "BotoCoreError"),
+    ("botocore.exceptions", "ClientError"),
+    ("aiohttp", "ClientError"),
+    ("gcsfs.retry", "HttpError"),
+)
 
 
 def locate(where: object, argument: str = "log_dir") -> Location:
@@ -90,10 +100,19 @@ class Location:
         """Replaces the file's content in one step, so that a kill leaves the old or the new."""
         directory, name = os.path.split(self.path)
         os.makedirs(directory, exist_ok=True)
-        temporary = os.path.join(directory, f".{name}.{os.getpid()}.tmp")
-        with open(temporary, "wb") as file:
-            file.write(data)
-        os.replace(temporary, self.path)
+        temporary = os.path.join(directory, f".{name}.{secrets.token_hex(4)}.tmp")
+        try:
+            with open(temporary, "wb") as file:
+                file.write(data)
+            os.replace(temporary, self.path)
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.remove(temporary)
+            raise
+
+    def move(self, target: Location) -> None:
+        """Renames a directory of files."""
+        os.rename(self.path, target.path)
 
     def _entries(self) -> list[tuple[str, bool]]:
         try:
@@ -112,28 +131,56 @@ class RemoteLocation(Location):
         return str(self.filesystem.unstrip_protocol(self.path))
 
     def is_directory(self) -> bool:
-        return bool(self.filesystem.isdir(self.path))
+        # The drivers' own `isdir` answers False when the credentials or the network fail.
+        return bool(self._entries())
 
     def walk(self) -> Iterator[tuple[str, list[str]]]:
         found: dict[str, list[str]] = {}
-        for path in sorted(self.filesystem.find(self.path)):
+        with self._failures():
+            paths = sorted(self.filesystem.find(self.path))
+        for path in paths:
             directory, _, name = path[len(self.path) + 1 :].rpartition("/")
             found.setdefault(directory or ".", []).append(name)
         yield from found.items()
 
     def open(self) -> IO[bytes]:
-        file: IO[bytes] = self.filesystem.open(self.path, "rb")
-        return file
+        """The object is fetched whole, in one request."""
+        with self._failures():
+            return io.BytesIO(self.filesystem.cat_file(self.path))
 
     def make_directory(self) -> None:
-        self.filesystem.makedirs(self.path, exist_ok=True)
+        """Object stores have none, and `write` makes them where they are needed."""
 
     def write(self, data: bytes) -> None:
-        self.filesystem.pipe_file(self.path, data)
+        with self._failures():
+            try:
+                self.filesystem.pipe_file(self.path, data)
+            except FileNotFoundError:
+                # `makedirs` would create a misspelt bucket.
+                if not self.filesystem.exists(self.path[: self.path.find("/", 1)]):
+                    raise
+                self.filesystem.makedirs(self.path.rpartition("/")[0], exist_ok=True)
+                self.filesystem.pipe_file(self.path, data)
+
+    def move(self, target: Location) -> None:
+        for name in self.files():
+            (target / name).write((self / name).read())
+        with self._failures():
+            self.filesystem.rm(self.path, recursive=True)
+
+    @contextlib.contextmanager
+    def _failures(self) -> Iterator[None]:
+        """Some drivers let their clients' errors through, which are no OSError."""
+        loaded = [getattr(sys.modules.get(module), name, None) for module, name in _CLIENT_ERRORS]
+        try:
+            yield
+        except tuple(cls for cls in loaded if cls) as error:
+            raise StorageError(f"{self} cannot be reached: {error}") from error
 
     def _entries(self) -> list[tuple[str, bool]]:
         try:
-            entries = self.filesystem.ls(self.path, detail=True)
+            with self._failures():
+                entries = self.filesystem.ls(self.path, detail=True)
         except FileNotFoundError:
             return []
         return [(e["name"].rstrip("/").rpartition("/")[2], e["type"] == "directory") for e in entries]

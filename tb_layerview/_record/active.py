@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import threading
-
+from tb_layerview._record.locks import ProcessLock
 from tb_layerview._record.recording import Recording
 
 _stack: tuple[Recording, ...] = ()
-_lock = threading.Lock()
+_lock = ProcessLock()
 
 
 def current() -> Recording | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import math
 import numbers
 from collections.abc import Mapping
@@ -58,7 +59,10 @@ def check_config(config: Any) -> dict[str, Any]:
         raise ArgumentTypeError(
             f"config must be a mapping such as {{'depth': 4}}, not {type(config).__name__}."
         )
-    return {str(name): _plain(value, 8) for name, value in (config or {}).items()}
+    settings = {str(name): _plain(value, 8) for name, value in (config or {}).items()}
+    if (size := len(json.dumps(settings))) > limits.MAX_CONFIG_BYTES:
+        raise ArgumentError(f"config takes {size:,} bytes as JSON; the limit is {limits.MAX_CONFIG_BYTES:,}.")
+    return settings
 
 
 def _plain(value: Any, depth: int) -> Any:
@@ -73,44 +77,57 @@ def _plain(value: Any, depth: int) -> Any:
     return str(value)
 
 
-def hold_scalars(values: object, prefix: str = "") -> dict[str, float | Held]:
-    """A user's scalars by name, safe from later changes. Mappings nest with "/"."""
+def name_scalars(values: object, prefix: str = "") -> dict[str, Any]:
+    """A user's scalars by name. Mappings nest with "/"."""
     if not isinstance(values, Mapping):
         raise ArgumentTypeError(
             f"Scalars need names: pass a mapping such as {{'loss': loss}}, not {type(values).__name__}."
         )
-    held: dict[str, float | Held] = {}
+    named: dict[str, Any] = {}
     for key, value in values.items():
         if type(key) is not str or prefix or not 0 < len(key) < limits.MAX_PATH_DEPTH:
             key = limits.check_name(f"{prefix}{key}" if prefix else key, "A scalar's name")
         if type(value) is float:
-            held[key] = value
+            named[key] = value
         elif isinstance(value, Mapping):
-            held.update(hold_scalars(value, key + "/"))
+            named.update(name_scalars(value, key + "/"))
         else:
-            held[key] = _hold(key, unwrap(value))
-    return held
+            named[key] = unwrap(value)
+    return named
 
 
-def _hold(name: str, value: Any) -> float | Held:
-    if isinstance(value, (list, tuple)) and all(adapter_for(unwrap(x)) for x in value):
-        items = [adapter_of(x).to_numpy(x) for x in map(unwrap, value)]
-        value = np.stack(items) if len({item.shape for item in items}) == 1 else value
+def hold_scalars(values: object) -> dict[str, float | Held]:
+    """A user's scalars by name, safe from later changes."""
+    return {name: x if type(x) is float else _hold(name, x) for name, x in name_scalars(values).items()}
+
+
+def check_scalar_type(name: str, value: Any) -> None:
     adapter = adapter_for(value)
     if adapter is None or not adapter.is_real(value):
         what = f"has dtype {value.dtype}" if adapter else f"is a {type(value).__name__}"
         raise ArgumentTypeError(f"The scalar {name!r} {what}; it must be a real number, or a vector of them.")
-    if adapter.is_traced(value):
-        raise ArgumentTypeError(
-            f"The scalar {name!r} is being traced and has no value yet. Inside compiled code, call "
-            "tb_layerview.log_scalars instead of the recorder's method."
-        )
-    shape = tuple(getattr(value, "shape", ()))
+
+
+def check_scalar_shape(name: str, shape: tuple[int, ...]) -> None:
     size = math.prod(shape)
     if not 0 < size <= MAX_VECTOR or size not in (1, *shape):
         raise ArgumentTypeError(
             f"The scalar {name!r} has shape {shape}; it must be a number or a vector of up to "
             f"{MAX_VECTOR:,}. Use log_tensors for its distribution."
         )
+
+
+def _hold(name: str, value: Any) -> float | Held:
+    if isinstance(value, (list, tuple)) and all(adapter_for(unwrap(x)) for x in value):
+        items = [adapter_of(x).to_numpy(x) for x in map(unwrap, value)]
+        value = np.stack(items) if len({item.shape for item in items}) == 1 else value
+    check_scalar_type(name, value)
+    adapter = adapter_of(value)
+    if adapter.is_traced(value):
+        raise ArgumentTypeError(
+            f"The scalar {name!r} is being traced and has no value yet. Inside compiled code, call "
+            "tb_layerview.log_scalars instead of the recorder's method."
+        )
+    check_scalar_shape(name, tuple(getattr(value, "shape", ())))
     held = adapter.hold(value)
-    return float(held.item()) if size == 1 and not callable(held) else held
+    return float(held.item()) if not callable(held) and held.size == 1 else held

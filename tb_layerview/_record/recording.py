@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tb_layerview._arrays.adapter import Held
 from tb_layerview._core import limits, marks
@@ -28,11 +28,15 @@ from tb_layerview._events.storage import Location
 from tb_layerview._record import drift, exits, measure, snapshots, workers
 from tb_layerview._record.companions import Companions
 from tb_layerview._record.guard import Guard, attempt, cause_of
+from tb_layerview._record.locks import ProcessLock
 from tb_layerview._record.points import Row
 from tb_layerview._record.resuming import Start
 from tb_layerview._record.schedule import Schedule
 from tb_layerview._record.sink import Sink
 from tb_layerview._record.writer import Job, Rank, Writer
+
+if TYPE_CHECKING:
+    from tb_layerview._record.sampling.sampler import Sampler
 
 _LIBRARIES = ("keras", "tensorflow", "jax", "torch", "numpy")
 
@@ -76,9 +80,10 @@ class Recording:
         self.before_close: list[Callable[[], None]] = []
         """Called in order by `close`, while writing is still possible."""
         self.scalar_names: set[str] = set()
+        self.sampler: Sampler | None = None
 
         self._writer = Writer(Sink(self.directory), self.guard)
-        self._lock = threading.RLock()
+        self._lock = ProcessLock()
         self._series: dict[SeriesKey, int] = {}
         self._nodes: dict[str, Node] = {}
         self._tables = itertools.count()
@@ -105,13 +110,28 @@ class Recording:
         if self.writes:
             self._writer.put(job, size, rank, self.step, urgent=urgent)
 
+    def restart(self, start: Start) -> None:
+        """Makes this segment continue from elsewhere, for a caller that learns of it late."""
+        directory = self.log_dir / metadata.DIRECTORY / str(start.segment)
+        # The step is written first: under its new name, the old one would supersede the run.
+        self._declare(Manifest(start.step))
+        if directory != self.directory:
+            self.submit(lambda sink: sink.move(directory))
+        self.flush()
+        self.start, self.step, self.directory = start, start.step, directory
+        self.origins = drift.Origins(start.origins)
+        if self.writes and start.message:
+            print(f"tb-layerview: {start.message}")
+
     def configure(self, config: Mapping[str, Any]) -> None:
         self._declare(Manifest(config=config))
 
     def describe(self, nodes: Iterable[Node]) -> None:
         """Declares layers and weights in model order, or updates what is known of them."""
         with self._lock:
-            if fresh := tuple(node for node in nodes if self._nodes.get(node.path) != node):
+            if fresh := tuple(node for node in nodes if node.path and self._nodes.get(node.path) != node):
+                for node in fresh:
+                    limits.check_name(node.path, "The path")
                 self._nodes.update((node.path, node) for node in fresh)
                 self._declare(Manifest(nodes=fresh))
 
@@ -204,7 +224,8 @@ class Recording:
                 self.schedule.charge(time.perf_counter() - began)
 
     def flush(self) -> None:
-        self._writer.flush()
+        if not self.closed:
+            self._writer.flush()
 
     def close(self) -> None:
         if self.closed or self._pid != os.getpid():
@@ -223,11 +244,18 @@ class Recording:
             return len(self._notes) > known
 
     def _declare(self, addition: Manifest) -> None:
-        self.submit(lambda sink: sink.record(metadata.MANIFEST, manifest.encode(addition)))
+        def write(sink: Sink) -> None:
+            for part in manifest.split(addition):
+                sink.record(metadata.MANIFEST, manifest.encode(part))
+
+        # The first makes the run visible, even if the process is killed at once.
+        self.submit(write, urgent=addition.start is not None)
 
     def _register(self, keys: list[SeriesKey]) -> list[int]:
         with self._lock:
             if fresh := tuple(key for key in keys if key not in self._series):
+                for key in fresh:
+                    limits.check_name(key.path, "The path")
                 first = len(self._series)
                 if first + len(fresh) > limits.MAX_SERIES:
                     raise ArgumentError(

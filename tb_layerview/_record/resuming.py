@@ -80,18 +80,33 @@ class _Earlier:
 
     def start(self, step: int, message: str) -> Start:
         samples: dict[str, NDArray[Any]] = {}
-        for segment in self.segments:
+        for segment in self.segments if step else ():  # From step 0, the weights start afresh.
             samples.update(origins.read(self._log_dir / metadata.DIRECTORY / str(segment)))
         first = FileSource(self._log_dir, f"{metadata.DIRECTORY}/{self.segments[0]}")
         suffix = next(iter(first.companion_suffixes().values()), None)
         return Start(self.segments[-1].following(), step, message, suffix, samples)
 
 
-def decide(log_dir: Location, request: Request, evidence: Evidence | None = None) -> Start:
-    evidence = evidence or Evidence()
+def read_log(log_dir: Location, segment: SegmentName) -> RunLog:
+    """What is stored of the run that `segment` belongs to."""
+    return _Earlier(log_dir, [segment]).log
+
+
+def runs_in(log_dir: Location) -> dict[str, list[SegmentName]]:
+    """The segments of each run, oldest first."""
     runs: dict[str, list[SegmentName]] = {}
     for segment in sorted(filter(None, map(SegmentName.parse, (log_dir / metadata.DIRECTORY).directories()))):
         runs.setdefault(segment.run, []).append(segment)
+    return runs
+
+
+def continuation(log_dir: Location, run: str, step: int, message: str) -> Start:
+    return _Earlier(log_dir, runs_in(log_dir)[run]).start(step, message)
+
+
+def decide(log_dir: Location, request: Request, evidence: Evidence | None = None) -> Start:
+    evidence = evidence or Evidence()
+    runs = runs_in(log_dir)
     if not runs:
         return Start(SegmentName.first(1), request.initial_step or 0)
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-import threading
 import time
 from collections.abc import Callable
 
 from tb_layerview._record.frequency import Frequency
+from tb_layerview._record.locks import ProcessLock
 
 _SNAPSHOTS_A_DOUBLING = 128
 """With this many between step n and step 2n, a million steps have about 1,800."""
@@ -20,7 +20,7 @@ class Schedule:
         self.frequency = frequency
         self._overhead = overhead
         self._clock = clock
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
         self._due: set[int] = set()
         self._latest: int | None = None
         self._first_step = 0

@@ -100,7 +100,7 @@ class _Cells:
         self.shape = (scopes, len(self.steps))
 
     def __getitem__(self, column: str) -> Floats:
-        return self.log.table[column][self.rows]
+        return self.log.table[column].take(self.rows)
 
     def total(self, values: NDArray[np.generic]) -> Floats:
         sums = np.bincount(self.cells, values.astype(np.float64), self.shape[0] * self.shape[1])

@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 from tb_layerview._core import marks, paths, series, table, tree
 from tb_layerview._core.distribution import Distribution
 from tb_layerview._core.limits import MAX_STEP
+from tb_layerview._core.marks import Note
 from tb_layerview._core.series import KINDS, ScalarKey, Series, SeriesKey
 from tb_layerview._core.table import Table
+from tb_layerview._runs.chains import Chains
 from tb_layerview._runs.part import Part
 
 M = TypeVar("M")
@@ -61,7 +63,7 @@ class RunLog:
         return [mark for mark in self.marks if isinstance(mark, cls)]
 
     @cached_property
-    def notes(self) -> list[marks.Note]:
+    def notes(self) -> list[Note]:
         return list(dict.fromkeys(note for mark in self.marks if (note := _note_of(mark))))
 
     @property
@@ -73,7 +75,12 @@ class RunLog:
     def last_step(self) -> int:
         ends = [int(s.steps[-1]) for key in self.scalar_keys if len(s := self.scalars(key))]
         ends += [mark.step for mark in self.marks_of(marks.EpochEnd)]
-        return max([*ends, *self.resumes[-1:], int(self.table.steps.max(initial=0))])
+        return max([*ends, self.chains.last_step, *self.resumes[-1:], int(self.table.steps.max(initial=0))])
+
+    @cached_property
+    def chains(self) -> Chains:
+        """A sampler's draws. Superseded ones are always left out, as they belong to no chain."""
+        return Chains(self.name, list(zip(self.parts, self._cuts, strict=False)))
 
     @cached_property
     def splits(self) -> list[str]:

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from tb_layerview._core.distribution import Distribution
+from tb_layerview._core.draws import Diagnosis, DrawKey, Draws
 from tb_layerview._core.errors import FormatError
 from tb_layerview._core.marks import Mark, Note
 from tb_layerview._core.series import ScalarKey, Series, SeriesKey
 from tb_layerview._core.table import Table
 from tb_layerview._core.tree import Node
-from tb_layerview._events import manifest, marks, metadata, scalars, shards, statistics
+from tb_layerview._events import draws, manifest, marks, metadata, scalars, shards, statistics
 from tb_layerview._runs.cache import Cache
 from tb_layerview._runs.part import Part
 from tb_layerview._runs.source import Source
@@ -36,6 +37,7 @@ class Segment:
         self._received: Counter[str] = Counter()
         self._faults: Counter[tuple[str, str]] = Counter()
         self._nbytes = 0
+        self._highest_series = -1
         self._part: Part | None = None
 
         self._start: int | None = None
@@ -45,11 +47,15 @@ class Segment:
         self._marks: list[Mark] = []
         self._scalars: dict[ScalarKey, list[Series]] = defaultdict(list)
         self._tables: list[Table] = []
+        self._draws: dict[DrawKey, list[Draws]] = defaultdict(list)
+        self._diagnoses: list[Diagnosis] = []
         self._takers: dict[str, Callable[[bytes], None]] = {
             metadata.MANIFEST: self._take_manifest,
             metadata.MARKS: self._take_mark,
             metadata.SCALARS: self._take_scalars,
             metadata.STATISTICS: self._take_table,
+            metadata.DRAWS: self._take_draws,
+            metadata.DIAGNOSTICS: self._take_diagnoses,
         }
 
     def refresh(self, source: Source) -> Part:
@@ -83,6 +89,8 @@ class Segment:
             dict(self._series),
             tuple(self._tables),
             self._nbytes,
+            draws={key: tuple(blocks) for key, blocks in self._draws.items()},
+            diagnoses=tuple(self._diagnoses),
         )
         return self._part
 
@@ -106,11 +114,23 @@ class Segment:
     def _take_table(self, data: bytes) -> None:
         table = statistics.decode(data)
         self._tables.append(table)
+        self._highest_series = max(self._highest_series, int(table.series.max()))
         self._nbytes += 2000 + 8 * len(table) * (4 + len(table.columns))
+
+    def _take_draws(self, data: bytes) -> None:
+        for key, block in draws.decode(data).items():
+            self._draws[key].append(block)
+            self._nbytes += 2000 + block.values.nbytes + block.steps.nbytes
+
+    def _take_diagnoses(self, data: bytes) -> None:
+        self._diagnoses += draws.decode_diagnoses(data)
+        self._nbytes += 8 * len(data)
 
     def _losses(self) -> Iterable[Note]:
         for (stream, cause), count in self._faults.items():
             yield Note(f"Skipped {_records(count, stream)}: {cause}.")
+        if self._highest_series >= len(self._series):
+            yield Note("Some histograms are left out, since the records that name them were lost.")
         expected: dict[str, int] = {}
         for tag, last in self._read.items():
             stream = metadata.stream_of(tag)
