@@ -10,22 +10,35 @@ from tb_layerview._core.errors import LayerViewError, LayerViewWarning
 from tb_layerview._core.version import VERSION as __version__  # noqa: F401
 
 if _typing.TYPE_CHECKING:
+    from tb_layerview._health.diagnosis import diagnose
+    from tb_layerview._health.finding import Finding
+    from tb_layerview._record.ambient import due, log_scalars, log_tensors
     from tb_layerview._record.recorder import Recorder
     from tb_layerview._runs.reading import read_run, read_runs
     from tb_layerview._runs.run import Run
 
 __all__ = [
+    "Finding",
     "LayerViewError",
     "LayerViewWarning",
     "Recorder",
     "Run",
+    "diagnose",
+    "due",
+    "log_scalars",
+    "log_tensors",
     "read_run",
     "read_runs",
 ]
 
 _HOMES = {
+    "Finding": "_health.finding",
+    "diagnose": "_health.diagnosis",
     "Recorder": "_record.recorder",
     "Run": "_runs.run",
+    "due": "_record.ambient",
+    "log_scalars": "_record.ambient",
+    "log_tensors": "_record.ambient",
     "read_run": "_runs.reading",
     "read_runs": "_runs.reading",
 }

@@ -1,0 +1,1 @@
+"""The `tb-layerview` command, one file for each of its commands."""

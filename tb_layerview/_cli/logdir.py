@@ -1,0 +1,24 @@
+"""The LOGDIR argument of the commands that read runs."""
+
+from __future__ import annotations
+
+import argparse
+
+from tb_layerview._core.errors import NoRunError
+from tb_layerview._runs.reading import read_runs
+from tb_layerview._runs.run import Run
+
+
+def add_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("logdir", metavar="LOGDIR", help="a run's directory, or one with runs below it")
+
+
+def runs_in(logdir: str) -> dict[str, Run]:
+    """No run is an error, so that a mistyped path cannot pass a CI gate."""
+    runs = read_runs(logdir)
+    if not runs:
+        raise NoRunError(f"There is no run in {logdir!r}. `tb-layerview doctor LOGDIR` looks for the reason.")
+    if not any(run.splits for run in runs.values()):
+        reasons = [note.reason for run in runs.values() for note in run.notes]
+        raise NoRunError(" ".join([f"No run in {logdir!r} holds any readable data.", *reasons[:3]]))
+    return runs

@@ -1,0 +1,1 @@
+"""Rules that turn a run into findings, one file for each family."""

@@ -1,0 +1,128 @@
+"""The rules `exploding-gradient` and `vanishing-gradient`."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tb_layerview._health import onset
+from tb_layerview._health.evidence import Evidence, named
+from tb_layerview._health.finding import ERROR, WARNING, Finding, first_of
+
+GROWTH = 100.0
+"""Of the global norm, over its level at the start, which counts as at least 1."""
+DEPTH_GAIN = 1e3
+"""Of activations on the way forward, or of gradients on the way back."""
+LARGE_RMS = 1.0
+FADED = 1e-4
+"""A layer's gradient RMS over the largest layer's, where all layers before it are as low."""
+FADED_ALONE = 1e-7
+NEGLIGIBLE_RMS = 1e-9
+
+_STEPS_IN_A_ROW = 5
+_SNAPSHOTS_IN_A_ROW = 2
+_CLIP = "Try a lower learning rate, gradient clipping, or smaller initial weights."
+
+
+def exploding_gradient(run: Evidence) -> list[Finding]:
+    return _over_time(run) or _over_depth(run)
+
+
+def _over_time(run: Evidence) -> list[Finding]:
+    pooled, points = run.pooled("gradients"), run.scalar("gradient_norm")
+    steps, norms, needed = points.steps, points.values, _STEPS_IN_A_ROW
+    if len(points) <= len(pooled.steps):
+        steps, norms, needed = pooled.steps, np.sqrt(np.nansum(pooled.norm**2, axis=0)), _SNAPSHOTS_IN_A_ROW
+    if len(norms) < 2:
+        return []
+    usual = float(np.median(norms[: min(5, max(len(norms) // 10, 1))]))
+    high = norms > GROWTH * max(usual, 1.0)
+    start = onset.stretch(high, needed)
+    fatal = run.broken_at is not None and bool(high[-1])
+    if start is None and fatal:
+        start = len(high) - int(high[::-1].argmin())
+    if start is None:
+        return []
+    step, path = int(steps[start]), _grew_most(run, int(steps[start]))
+    where = f", most of all in {path}" if path else ""
+    message = (
+        f"The gradient norm grew from {usual:.3g} to {norms[start]:.3g} by step {step:,}{where}, and reached "
+        f"{norms.max():.3g}. {_CLIP}"
+    )
+    return [Finding("exploding-gradient", ERROR if fatal or high[-1] else WARNING, path, step, message)]
+
+
+def _grew_most(run: Evidence, step: int) -> str | None:
+    pooled = run.pooled("gradients")
+    at = int(pooled.steps.searchsorted(step))
+    if not 0 < at < len(pooled.steps):
+        return None
+    growth = np.nan_to_num(pooled.norm[:, at] - pooled.norm[:, 0])
+    return run.layers[int(growth.argmax())] or None
+
+
+def _over_depth(run: Evidence) -> list[Finding]:
+    """Gradients that are huge from the start, because each layer multiplies them."""
+    pooled = run.pooled("gradients")
+    if not pooled.rms.size or np.nan_to_num(pooled.rms[:, 0]).max() < LARGE_RMS:
+        return []
+    rms = np.nan_to_num(pooled.rms)
+    worst = int(rms[:, 0].argmax())
+    backward = rms[worst, 0] / rms[-1, 0] if rms[-1, 0] else 0.0
+    spreads = [rows["std"][0] for node, rows in run.outputs if node.path in run.weights_of]
+    forward = np.nanmax(spreads) / max(spreads[0], 1.0) if spreads and spreads[0] > 0 else 0.0
+    if max(forward, backward) < DEPTH_GAIN or not np.all(rms[worst, :_SNAPSHOTS_IN_A_ROW] >= LARGE_RMS):
+        return []
+    path, step = run.layers[worst] or None, int(pooled.steps[0])
+    gain = (
+        f"activations grow {forward:,.0f} times on their way through the model"
+        if forward >= backward
+        else f"that is {backward:,.0f} times the last layer's"
+    )
+    message = (
+        f"The gradient RMS of {named(path)} is {rms[worst, 0]:.3g} from the first snapshot, at step "
+        f"{step:,}, and {gain}. Try smaller initial weights (He or Glorot), or normalization layers."
+    )
+    return [Finding("exploding-gradient", ERROR if run.broken_at else WARNING, path, step, message)]
+
+
+def vanishing_gradient(run: Evidence) -> list[Finding]:
+    pooled = run.pooled("gradients")
+    rms = np.nan_to_num(pooled.touched_rms)
+    if not rms.any():
+        return []
+    if rms.max() < NEGLIGIBLE_RMS and onset.long_enough(pooled.steps):
+        step = int(pooled.steps[0])
+        message = (
+            f"No layer's gradient RMS has passed {rms.max():.2g} since step {step:,}. Check the scale of the "
+            "loss and of the initial weights."
+        )
+        return [Finding("vanishing-gradient", WARNING, None, step, message)]
+
+    ratios = rms / rms.max(axis=0)
+    found: dict[int, Finding] = {}
+    limit = FADED
+    for layer, path in enumerate(run.layers):
+        # A gradient of exactly zero is cut off, not small.
+        seen = rms[layer] > 0
+        if not seen.any():
+            continue
+        start = onset.lasting(pooled.steps[seen], ratios[layer, seen] < limit)
+        if start is None:
+            # Past the faded front, low ones are common: attention's queries, gates, norms.
+            limit = FADED_ALONE
+            continue
+        step, at = int(pooled.steps[seen][start]), int(np.flatnonzero(seen)[-1])
+        message = (
+            f"The gradient of {named(path)} has vanished since step {step:,}: its RMS is "
+            f"{rms[layer, at]:.2g}, against {rms[:, at].max():.2g} in {run.layers[rms[:, at].argmax()]}. "
+            "Try residual connections, normalization, ReLU in place of sigmoid or tanh, or larger initial "
+            "weights in the layers after it."
+        )
+        found[layer] = Finding("vanishing-gradient", WARNING, path or None, step, message)
+    if not found:
+        return []
+    depth = -np.log(np.where(ratios[:, -1] > 0, ratios[:, -1], 1.0))
+    last, faintest = max(found), max(found, key=depth.__getitem__)
+    # Where one place takes most of the gradient, the layer just before it is the one to look at.
+    cliff = last + 1 < len(depth) and depth[last] - depth[last + 1] > depth[faintest] / 2
+    return first_of([found.pop(last if cliff else faintest), *found.values()])

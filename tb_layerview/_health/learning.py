@@ -1,0 +1,121 @@
+"""The rule `not-learning`."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import numpy as np
+
+from tb_layerview._core import marks, paths
+from tb_layerview._core.table import Table
+from tb_layerview._health import onset
+from tb_layerview._health.evidence import Evidence
+from tb_layerview._health.finding import ERROR, WARNING, Finding, fold
+
+MOST_PARAMETERS = 0.5
+LOST_IN_ROUNDING = 1e-6
+"""Below this, a step of the learning rate times the gradient need not change a float32 weight."""
+
+_SHAPE = ("min", "max", "mean", "std")
+_NO_GRADIENT = "Check that its output reaches the loss, and look after it for a stop_gradient or detach."
+_ZERO_GRADIENT = "Look after it for a stop_gradient, a product with zero, or a ReLU that is always off."
+_NOT_UPDATED = "Check that the optimizer is given its weights and a learning rate, or mark it as frozen."
+
+
+def not_learning(run: Evidence) -> list[Finding]:
+    lacking = {m.path for m in run.log.marks_of(marks.Missing) if m.kind == "gradients" and m.path}
+    weights = {
+        path: [run.rows(node.path, "weights") for node in nodes] for path, nodes in run.weights_of.items()
+    }
+    still = {path for path, tables in weights.items() if all(map(_is_constant, tables))}
+    stuck = {}
+    for layer, path in enumerate(run.layers):
+        reason = _cut_off(run, layer, weights[path], lacking)
+        if reason is None and path in still:
+            reason = _unchanged(run, layer, weights[path][0], others_move=len(still) < len(weights))
+        if reason:
+            stuck[path] = reason
+    if not stuck:
+        return []
+
+    def finding(path: str, step: int, evidence: str) -> Finding:
+        subject = path or "The model"
+        return Finding("not-learning", severity, path or None, step, f"{subject} is not learning: {evidence}")
+
+    size = {path: sum(node.params or 1 for node in nodes) for path, nodes in run.weights_of.items()}
+    severity = ERROR if sum(size[path] for path in stuck) >= MOST_PARAMETERS * sum(size.values()) else WARNING
+    # A cut starves all that comes before it, so the last of them is nearest to the cause.
+    last = list(stuck)[-1]
+    block = _stuck_block(run, last, set(stuck))
+    echoes = [finding(path, *reason) for path, reason in stuck.items() if path != block]
+    return [fold(finding(block, *stuck[last]), echoes)]
+
+
+def _cut_off(run: Evidence, layer: int, weights: list[Table], lacking: set[str]) -> tuple[int, str] | None:
+    gradients, nodes = run.pooled("gradients"), run.weights_of[run.layers[layer]]
+    seen = ~np.isnan(gradients.norm[layer])
+    if seen.any():
+        steps = gradients.steps[seen]
+        start = onset.lasting(steps, gradients.norm[layer, seen] == 0)
+        # With nothing left to learn, as under a hinge loss, every gradient is zero.
+        if start is None or (run.loss_fell and not np.nansum(gradients.norm[:, -1]) and start > 0):
+            return None
+        step, count = int(steps[start]), len(steps) - start
+        evidence = f"its gradient is exactly zero since step {step:,} ({count:,} snapshots). {_ZERO_GRADIENT}"
+        # Momentum keeps a layer moving for a while after its gradient has ended.
+        if (
+            start > 0
+            and not gradients.norm[layer, seen][start:].any()
+            and gradients.norm[layer, seen][:start].all()
+        ):
+            return step, evidence
+    elif onset.long_enough(gradients.steps) and all(lacking & {*paths.lineage(n.path)} for n in nodes):
+        step, count = int(gradients.steps[0]), len(gradients.steps)
+        evidence = f"it is trainable, but got no gradient in {count:,} snapshots. {_NO_GRADIENT}"
+    else:
+        return None
+    # An expert that few batches reach, or an averaged copy, moves between the snapshots.
+    return (
+        (step, evidence) if all(_only_decays(rows.select(rows.steps >= step)) for rows in weights) else None
+    )
+
+
+def _unchanged(run: Evidence, layer: int, weights: Table, *, others_move: bool) -> tuple[int, str] | None:
+    nodes, norms = run.weights_of[run.layers[layer]], run.pooled("gradients").norm[layer]
+    declared, pushed = all(node.trainable for node in nodes), bool(np.nansum(norms) > 0)
+    # Where the log does not say what is trainable, only a gradient tells it from a frozen layer.
+    if not (declared or (pushed and others_move)) or not onset.long_enough(weights.steps):
+        return None
+    if not others_move and (run.warming_up or len(run.skipped) >= weights.steps[-1] - weights.steps[0]):
+        return None
+    rates = run.scalar("learning_rate").values
+    if pushed and len(rates) and rates.max() > 0:
+        asked = rates.max() * np.nanmax(norms) / np.nanmax(run.pooled("weights").norm[layer])
+        if asked < LOST_IN_ROUNDING:
+            return None
+    first, last = int(weights.steps[0]), int(weights.steps[-1])
+    gradient = f", though its gradient norm reached {np.nanmax(norms):.3g}" if pushed else ""
+    return first, f"its weights are the same from step {first:,} to {last:,}{gradient}. {_NOT_UPDATED}"
+
+
+def _is_constant(rows: Table) -> bool:
+    same = all(np.all(rows[name] == rows[name][:1]) for name in _SHAPE)
+    return len(rows) > 1 and same and not np.any(rows["drift"] > rows["drift"][0])
+
+
+def _only_decays(rows: Table) -> bool:
+    """Whether the last snapshot is the first times one factor, which is all that weight decay does."""
+    if len(rows) < 2:
+        return True
+    first, last = (np.array([rows[name][i] for name in _SHAPE]) for i in (0, -1))
+    scale = np.abs(first).max()
+    factor = np.abs(last).max() / scale if scale else 1.0
+    return bool(factor <= 1 and np.abs(last - factor * first).max() <= 1e-4 * scale)
+
+
+def _stuck_block(run: Evidence, path: str, stuck: set[str]) -> str:
+    """The largest block around `path` in which nothing learns, or `path` itself."""
+    inside = Counter(above for layer in run.layers for above in (*paths.lineage(layer), ""))
+    stuck_inside = Counter(above for layer in stuck for above in (*paths.lineage(layer), ""))
+    whole = [above for above in (*paths.lineage(path), "") if inside[above] == stuck_inside[above]]
+    return max(whole, key=inside.__getitem__, default=path)

@@ -1,0 +1,86 @@
+"""The rule `float16-range`."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tb_layerview._core import tree
+from tb_layerview._core.distribution import Magnitudes
+from tb_layerview._core.series import SeriesKey
+from tb_layerview._health import onset
+from tb_layerview._health.evidence import Evidence, named, uses_float16
+from tb_layerview._health.finding import ERROR, WARNING, Finding, first_of
+
+LARGEST = 65504.0
+NEAR_OVERFLOW = LARGEST / 2
+LOWEST_EXPONENT = -24
+UNDERFLOW_RMS = 2.0**-20
+"""Values this small keep four bits or fewer, and many like them have become zero."""
+SKIP_WINDOW = 100
+SKIPS = 30
+"""A loss scale needs up to some 20 skipped steps to find its level."""
+
+
+def float16_range(run: Evidence) -> list[Finding]:
+    return first_of([*(_overflow(run) if uses_float16(run.log) else []), *_skips(run), *_underflow(run)])
+
+
+def _overflow(run: Evidence) -> list[Finding]:
+    found = []
+    for node, rows in run.outputs:
+        # Masks are filled with the most negative number, and what is larger is not float16.
+        peak = np.maximum(rows["max"], np.where(rows["min"] > -0.99 * LARGEST, -rows["min"], 0))
+        near = (peak >= NEAR_OVERFLOW) & (peak <= LARGEST)
+        if near[-3:].any():
+            step = int(rows.steps[near.argmax()])
+            message = (
+                f"Activations of {node.path} reach {peak[near].max():,.0f}, from step {step:,}, and float16 "
+                "overflows at 65,504. Normalize its inputs, or run it in float32 or bfloat16."
+            )
+            severity = WARNING if run.broken_at is None else ERROR
+            found.append(Finding("float16-range", severity, tree.owner(node) or None, step, message))
+    return sorted(found, key=lambda finding: finding.step)
+
+
+def _skips(run: Evidence) -> list[Finding]:
+    steps = run.skipped if run.broken_at is None else run.skipped[run.skipped < run.broken_at]
+    counts = steps.searchsorted(steps + SKIP_WINDOW) - np.arange(len(steps))
+    if not np.any(counts >= SKIPS):
+        return []
+    start = int((counts >= SKIPS).argmax())
+    step = int(steps[start])
+    message = (
+        f"Loss scaling skipped {counts[start]} steps within {SKIP_WINDOW} from step {step:,}, and "
+        f"{len(steps):,} in all: gradients overflow whatever the scale. Let the scale fall further, try "
+        "bfloat16, and look for a gradient that is NaN in float32 too."
+    )
+    return [Finding("float16-range", ERROR if counts.max() > 2 * SKIPS else WARNING, None, step, message)]
+
+
+def _underflow(run: Evidence) -> list[Finding]:
+    pooled = run.pooled("gradients")
+    found = []
+    for layer, path in enumerate(run.layers):
+        seen = pooled.touched_rms[layer] > 0
+        steps, rms = pooled.steps[seen], pooled.touched_rms[layer, seen]
+        start = onset.lasting(steps, rms < UNDERFLOW_RMS)
+        if start is None:
+            continue
+        largest = max(run.weights_of[path], key=lambda node: node.params or 0)
+        key, rows = SeriesKey(largest.path, "gradients", "train"), run.rows(largest.path, "gradients")
+        last = rows.select(rows.steps == steps[-1])
+        if any(d and _ends_at_the_floor(d.magnitudes) for d in run.log.distributions({key: last})[key]):
+            step = int(steps[start])
+            message = (
+                f"Gradients of {named(path)} underflow float16 since step {step:,}: "
+                f"{last['zeros'][0] / last['size'][0]:.0%} are zero, and the rest have an RMS of "
+                f"{rms[-1]:.2g}, where float16 ends at 6e-08. Turn on loss scaling, or use bfloat16."
+            )
+            found.append((step, rms[-1], Finding("float16-range", WARNING, path or None, step, message)))
+    return [finding for *_, finding in sorted(found, key=lambda entry: entry[:2])]
+
+
+def _ends_at_the_floor(magnitudes: Magnitudes) -> bool:
+    """Only unscaled float16 piles up at 2**-24 with nothing below; scaled or wider values go on."""
+    counts = magnitudes.negative + magnitudes.positive
+    return magnitudes.exponent == LOWEST_EXPONENT and bool(counts[0] >= max(0.02 * counts.sum(), 5))

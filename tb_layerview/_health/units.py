@@ -1,0 +1,84 @@
+"""The rules `dead-units` and `saturated-units`."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tb_layerview._core import paths, tree
+from tb_layerview._core.table import Table
+from tb_layerview._health import onset
+from tb_layerview._health.evidence import Evidence, Floats
+from tb_layerview._health.finding import ERROR, WARNING, Finding, first_of
+
+DEAD = 0.75
+ALL_DEAD = 0.98
+SATURATED = 0.75
+NEAR_THE_BOUNDS = 0.95
+"""The RMS distance of outputs from the middle of their range, as a share of the most it can be."""
+
+# With fewer units, or fewer outputs of each in a batch, a large share is off by chance.
+_ENOUGH_UNITS = 8
+_ENOUGH_OUTPUTS = 8
+_RANGES = {"tanh": (-1.0, 1.0), "sigmoid": (0.0, 1.0)}
+
+
+def dead_units(run: Evidence) -> list[Finding]:
+    found = []
+    for node, rows in run.outputs:
+        share = rows["dead"] / rows["units"]
+        what, few = "units", rows["units"] < _ENOUGH_UNITS
+        few |= rows["size"] < _ENOUGH_OUTPUTS * rows["units"]
+        if node.type is None and np.isnan(share).all():
+            # Logged by hand, so the activation function and the units are unknown.
+            share = np.where(rows["min"] >= 0, rows["zeros"] / rows["size"], 0.0)
+            what, few = "outputs", np.ones(len(rows), bool)
+        start = onset.lasting(rows.steps, share >= np.where(few, ALL_DEAD, DEAD))
+        if start is not None:
+            now, step = share[-2:].max(), int(rows.steps[start])
+            message = (
+                f"{now:.0%} of the {what} of {node.path} are dead since step {step:,}"
+                f"{_before(rows, share, start)}: they are off for every example of a batch. Try a lower "
+                "learning rate, a normalization before the activation or a leaky ReLU, and check the "
+                "initial bias."
+            )
+            severity = ERROR if now >= ALL_DEAD else WARNING
+            found.append(Finding("dead-units", severity, tree.owner(node) or None, step, message))
+    return first_of(sorted(found, key=lambda finding: finding.step))
+
+
+def saturated_units(run: Evidence) -> list[Finding]:
+    found = []
+    for node, rows in run.outputs:
+        share = np.nan_to_num(rows["saturated"] / rows["units"])
+        low, high = _RANGES.get(node.activation or "", (np.nan, np.nan))
+        reach = np.hypot(rows["mean"] - (low + high) / 2, rows["std"]) / ((high - low) / 2)
+        flat = ((share >= SATURATED) | (reach >= NEAR_THE_BOUNDS)) & (rows["units"] >= _ENOUGH_UNITS)
+        start = onset.lasting(rows.steps, flat)
+        if start is not None and not _is_an_output(run, node, learned=start > 0):
+            step = int(rows.steps[start])
+            spread = f", and the outputs lie {reach[-1]:.0%} of the way to its bounds" if high > low else ""
+            message = (
+                f"{node.path} is saturated since step {step:,}: {share[-1]:.0%} of its units sit in the flat "
+                f"part of {node.activation or 'their function'}{spread}, so little gradient passes. Scale "
+                f"or normalize its inputs, or start it with smaller weights."
+            )
+            found.append(Finding("saturated-units", WARNING, tree.owner(node) or None, step, message))
+    return first_of(sorted(found, key=lambda finding: finding.step))
+
+
+def _is_an_output(run: Evidence, node: tree.Node, *, learned: bool) -> bool:
+    """Confident predictions and black pixels are saturated by design."""
+    nodes = run.log.nodes
+    later = [
+        other.path
+        for other in nodes[nodes.index(node) + 1 :]
+        if other.role == "weight" and not paths.is_within(other.path, node.path)
+    ]
+    network = node.path.partition("/")[0]
+    ends_a_network = network != node.path and not any(paths.is_within(path, network) for path in later)
+    is_a_head = node.activation == "sigmoid" and run.loss_fell
+    return not later or (learned and (ends_a_network or is_a_head))
+
+
+def _before(rows: Table, share: Floats, start: int) -> str:
+    return f" ({share[start - 1]:.0%} at step {rows.steps[start - 1]:,})" if start else ""

@@ -1,0 +1,119 @@
+"""The rules `update-too-large` and `update-too-small`."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tb_layerview._health import onset
+from tb_layerview._health.evidence import Evidence, Floats, named
+from tb_layerview._health.finding import ERROR, WARNING, Finding, first_of
+
+LARGE = 0.1
+BLOW_UP = 5.0
+"""Growth of a layer's weights within `BLOW_UP_STEPS`."""
+BLOW_UP_STEPS = 50
+SMALL_IN_ALL = 1e-5
+SMALL = 1e-7
+SMALLEST_SCALE = 0.05
+"""Weights count as at least this large, or every layer that starts at zero would be at fault."""
+
+_FIRST_STEPS = 8  # Adaptive optimizers take their largest steps while their averages fill.
+_SNAPSHOTS_IN_A_ROW = 3
+_LOWER = "Try a learning rate ten times lower, or a warm-up."
+
+
+def update_too_large(run: Evidence) -> list[Finding]:
+    steps, updates, weights = _aligned(run)
+    ratios = updates / np.maximum(weights, SMALLEST_SCALE)
+    found = []
+    for layer, path in enumerate(run.layers):
+        seen = updates[layer] > 0
+        candidates = [_blow_up(run, layer)]
+        high = ratios[layer, seen] > LARGE
+        if onset.stretch(high & (steps[seen] > _FIRST_STEPS), _SNAPSHOTS_IN_A_ROW) is not None:
+            start = onset.stretch(high, _SNAPSHOTS_IN_A_ROW) or 0
+            step, typical = int(steps[seen][start]), float(np.median(ratios[layer, seen][high]))
+            text = (
+                f"One step changes the weights of {named(path)} by {typical:.0%} of their size, from step "
+                f"{step:,}; about 0.1% is usual."
+            )
+            candidates.append((step, -typical, text))
+        if any(candidates):
+            found.append((*min(filter(None, candidates)), path))
+    severity = WARNING if run.broken_at is None else ERROR
+    return first_of(
+        [
+            Finding("update-too-large", severity, path or None, step, f"{text} {_LOWER}")
+            for step, _, text, path in sorted(found)
+        ]
+    )
+
+
+def _blow_up(run: Evidence, layer: int) -> tuple[int, float, str] | None:
+    """Huge steps soon make the weights so large that the ratio looks normal again."""
+    pooled = run.pooled("weights")
+    seen = ~np.isnan(pooled.rms[layer])
+    steps, rms = pooled.steps[seen], pooled.rms[layer, seen]
+    earlier = steps.searchsorted(steps - BLOW_UP_STEPS)
+    growth = rms / np.maximum(rms[earlier], SMALLEST_SCALE)
+    # A lone scale or offset may well travel that far.
+    size = sum(node.params or 0 for node in run.weights_of[run.layers[layer]])
+    if not np.any(growth > BLOW_UP) or size < 16:
+        return None
+    at = int((growth > BLOW_UP).argmax())
+    base = int(earlier[at])
+    start = base + int((rms[base : at + 1] > 1.5 * max(rms[base], SMALLEST_SCALE)).argmax())
+    text = (
+        f"Updates blew up the weights of {named(run.layers[layer])}: their RMS went from {rms[base]:.2g} at "
+        f"step {steps[base]:,} to {rms[at]:.2g} at step {steps[at]:,}."
+    )
+    return int(steps[start]), -float(rms[start] / max(rms[base], SMALLEST_SCALE)), text
+
+
+def update_too_small(run: Evidence) -> list[Finding]:
+    """Judged by a layer's largest update of the whole run, so that decay of the rate is no fault."""
+    steps, updates, weights = _aligned(run)
+    if not onset.long_enough(steps) or run.warming_up:
+        return []
+    ratios = updates / weights
+    measured = np.isfinite(ratios).any(axis=1)
+    peaks = np.where(np.isfinite(ratios), ratios, 0).max(axis=1)
+    step = int(steps[0])
+    if measured.any() and peaks.max() < SMALL_IN_ALL and not run.loss_fell:
+        message = (
+            f"No layer has changed by more than {peaks.max():.2g} of its size in one step, from step "
+            f"{step:,} on; about 0.001 is usual. Try a higher learning rate."
+        )
+        return [Finding("update-too-small", WARNING, None, step, message)]
+
+    # Against its gradient, so that a layer which has little to learn is not taken for a slow one.
+    rates = _rates(run)
+    found = []
+    for layer in sorted(np.flatnonzero(measured & (peaks < SMALL)), key=peaks.__getitem__):
+        if not rates[layer] >= 0.01 * np.nanmax(rates, initial=0):
+            path = run.layers[layer]
+            message = (
+                f"One step changes the weights of {named(path)} by at most {peaks[layer]:.2g} of their size, "
+                f"from step {step:,} on, which float32 can barely hold. Give it a higher learning rate, or "
+                "freeze it."
+            )
+            found.append(Finding("update-too-small", WARNING, path or None, step, message))
+    return first_of(found)
+
+
+def _rates(run: Evidence) -> Floats:
+    """For each layer, its largest update over its largest gradient; NaN without gradients."""
+    updates, gradients = (
+        np.nan_to_num(run.pooled(kind).norm).max(axis=1, initial=0) for kind in ("updates", "gradients")
+    )
+    return np.where(gradients > 0, updates / gradients, np.nan)
+
+
+def _aligned(run: Evidence) -> tuple[NDArray[np.int64], Floats, Floats]:
+    """The steps with updates, and the RMS of the updates and of the weights last seen by then."""
+    updates, weights = run.pooled("updates"), run.pooled("weights")
+    if not len(weights.steps):
+        return updates.steps, updates.rms, np.full_like(updates.rms, np.nan)
+    at = np.maximum(weights.steps.searchsorted(updates.steps, "right") - 1, 0)
+    return updates.steps, updates.rms, weights.rms[:, at]
