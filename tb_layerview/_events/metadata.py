@@ -17,6 +17,8 @@ MANIFEST = "manifest"
 MARKS = "marks"
 SCALARS = "scalars"
 STATISTICS = "statistics"
+DRAWS = "draws"
+DIAGNOSTICS = "diagnostics"
 COMPANION_TAG = "companion/0"
 """An empty record whose metadata says which standard directories belong to the run."""
 

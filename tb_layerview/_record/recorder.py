@@ -14,6 +14,8 @@ from tb_layerview._core.series import KINDS, check_choice
 from tb_layerview._events.storage import locate
 from tb_layerview._record import active, arguments, frequency, resuming, workers
 from tb_layerview._record.recording import Recording, check_writable
+from tb_layerview._record.sampling.arguments import check_block
+from tb_layerview._record.sampling.sampler import sampler_of
 from tb_layerview._record.schedule import Schedule
 
 if TYPE_CHECKING:
@@ -90,8 +92,21 @@ class Recorder:
         """Records a histogram of each tensor in nested mappings, sequences or a pytree."""
         log_tensors(self._open(), tree, kind, step, split)
 
+    def log_draws(
+        self, draws: Mapping[str, Any], stats: Mapping[str, Any] | None = None, warmup: bool = False
+    ) -> None:
+        """Appends draws of any sampler, as arrays [chain, draw, ...] by parameter.
+
+        `stats` holds arrays [chain, draw]. The tab and the findings know "diverging", "energy",
+        "acceptance", "step_size", "log_prob" and "tree_depth". Diagnostics leave `warmup` out.
+        """
+        block, warmup = check_block(draws, stats), arguments.check_flag(warmup, "warmup")
+        sampler_of(self._open()).append(block, warmup=warmup)
+
     def flush(self) -> None:
         """Returns once everything logged so far is written, or the storage has failed."""
+        if self._recording.sampler:
+            self._recording.sampler.catch_up()
         self._recording.flush()
 
     def close(self) -> None:

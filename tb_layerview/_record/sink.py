@@ -58,6 +58,13 @@ class Sink:
             del self._files[location]
             progress()
 
+    def move(self, directory: Location) -> None:
+        """Renames the segment's directory. Raises OSError."""
+        self.push(lambda: None)
+        self.directory.move(directory)
+        self.directory = directory
+        self._segment = EventFile(directory, self._preamble)
+
     def found_deleted(self) -> bool:
         """Whether the directory had to be made anew since this was last asked."""
         vanished, self._segment.vanished = self._segment.vanished, False

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from tb_layerview._core.distribution import Distribution
+from tb_layerview._core.draws import Diagnosis, DrawKey, Draws
 from tb_layerview._core.marks import Mark
 from tb_layerview._core.series import ScalarKey, Series, SeriesKey
 from tb_layerview._core.table import Table
@@ -34,3 +35,5 @@ class Part:
     tables: tuple[Table, ...] = ()
     """Their `origins` are below 2**40, and mean something to `distributions` alone."""
     nbytes: int = 0
+    draws: Mapping[DrawKey, tuple[Draws, ...]] = field(default_factory=dict)
+    diagnoses: tuple[Diagnosis, ...] = ()

@@ -17,7 +17,7 @@ from tb_layerview._core.errors import ArgumentError, unknown_name
 from tb_layerview._core.histogram import KNOT_LEVELS, interpolate
 from tb_layerview._core.marks import Note
 from tb_layerview._core.series import KINDS, VIEWS, ScalarKey, Series, SeriesKey, check_choice
-from tb_layerview._runs import derived
+from tb_layerview._runs import chains, derived
 from tb_layerview._runs.log import RunLog
 
 
@@ -134,6 +134,24 @@ class Run:
         if path and self._resolve(path) not in self._log.node_at:
             raise unknown_name("layer", path, self._log.node_at, f"in run {self.name!r}")
         return derived.matrix(self._log, name, [self._resolve(path)], split).series(0)
+
+    def draw_names(self) -> list[str]:
+        return list(self._log.chains.names)
+
+    def draws(self, name: str) -> NDArray[Any]:
+        """A parameter's draws as [chain, draw, ...], without warm-up.
+
+        Of a parameter with over 128 elements, evenly spaced ones are stored: [chain, draw, element].
+        """
+        return chains.as_array(self._log.chains.parameter(name))
+
+    def sampler_stats(self, name: str) -> NDArray[Any]:
+        """A statistic such as "diverging" as [chain, draw], without warm-up."""
+        return chains.as_array(self._log.chains.stat(name))
+
+    def chain_diagnostics(self, name: str) -> chains.ChainDiagnostics:
+        """R-hat and ESS of a parameter as its chains grew, each of its worst element."""
+        return self._log.chains.diagnostics(name)
 
     def _resolve(self, path: str) -> str:
         """Follows the link of a shared layer or a tied weight."""

@@ -1,0 +1,1 @@
+"""Recording a sampler: its draws, and their diagnostics as the chains grow."""
