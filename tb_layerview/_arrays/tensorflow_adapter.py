@@ -28,7 +28,7 @@ class TensorFlowAdapter(Adapter):
         return any(tf.is_symbolic_tensor(part) for part in tf.nest.flatten(value, expand_composites=True))
 
     def to_numpy(self, value: Any) -> NDArray[Any]:
-        tensor = _dense(value)
+        tensor = dense(value)
         if (
             tensor.shape.rank
             and self.on_host(tensor)
@@ -38,7 +38,7 @@ class TensorFlowAdapter(Adapter):
         return np.asarray(tensor.numpy())
 
     def hold(self, value: Any) -> Held:
-        tensor = _dense(value)
+        tensor = dense(value)
         return np.asarray(tensor.numpy()) if self.on_host(tensor) else lambda: np.asarray(tensor.numpy())
 
     def on_host(self, value: Any) -> bool:
@@ -49,7 +49,7 @@ class TensorFlowAdapter(Adapter):
             stored = summed_rows(value) if isinstance(value, tf.IndexedSlices) else value.values
             total = int(np.prod(value.dense_shape.numpy(), dtype=np.int64))
             return [*self.pieces(stored), Zeros(total - stored.shape.num_elements())]
-        tensor = _dense(value)
+        tensor = dense(value)
         size = tensor.shape.num_elements()
         if size <= device.SMALL or self.on_host(tensor):
             return [HostPiece(self.to_numpy(tensor))]
@@ -57,7 +57,7 @@ class TensorFlowAdapter(Adapter):
         return [device.DevicePiece(tf.reshape(tensor, [-1]), size, dtype, _Operations())]
 
     def native(self, value: Any) -> Any:
-        tensor = _dense(value)
+        tensor = dense(value)
         return self.to_numpy(tensor) if self.on_host(tensor) else tensor
 
     def count_true(self, flags: Any, axes: tuple[int, ...]) -> NDArray[np.int64]:
@@ -70,7 +70,7 @@ def summed_rows(slices: Any) -> Any:
     return tf.math.unsorted_segment_sum(slices.values, positions, tf.shape(unique)[0])
 
 
-def _dense(value: Any) -> Any:
+def dense(value: Any) -> Any:
     if isinstance(value, tf.RaggedTensor):
         return value.flat_values
     if isinstance(value, tf.SparseTensor):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tb_layerview._arrays.dispatch import adapter_of
 
@@ -42,27 +43,48 @@ class Units(NamedTuple):
     saturated: float = math.nan
 
 
+class Counts(NamedTuple):
+    """For each unit, how many of its `seen` outputs were off or flat; None where it cannot be."""
+
+    units: int
+    seen: int
+    off: NDArray[np.int64] | None
+    flat: NDArray[np.int64] | None
+
+
 def judge(outputs: Sequence[Any], function: str | None, axis: int = -1) -> Units:
     """`outputs` are a layer's calls in one batch; its units or channels lie along `axis`."""
+    return verdict([counts for output in outputs if (counts := count(output, function, axis))])
+
+
+def count(output: Any, function: str | None, axis: int) -> Counts | None:
     off, flat = _DEAD.get(function or ""), _SATURATED.get(function or "")
-    tensors = [adapter_of(output).native(output) for output in outputs] if off or flat else []
-    tensors = [x for x in tensors if len(x.shape) >= 2 and math.prod(x.shape)]
-    if len({x.shape[axis] for x in tensors}) > 1:
-        # One activation module serves layers of several widths, so each call has its own units.
-        return Units(*np.sum([judge([x], function, axis) for x in tensors], axis=0).tolist())
-    if not tensors:
-        return Units()
-    units = int(tensors[0].shape[axis])
-    dead, saturated, seen = np.zeros(units, np.int64), np.zeros(units, np.int64), 0
-    for x in tensors:
-        others = tuple(i for i in range(len(x.shape)) if i != axis % len(x.shape))
-        seen += math.prod(x.shape) // units
-        if off:
-            dead += adapter_of(x).count_true((x >= off[0]) & (x <= off[1]), others)
-        if flat:
-            saturated += adapter_of(x).count_true((x <= flat[0]) | (x >= flat[1]), others)
-    return Units(
+    if not off and not flat:
+        return None
+    x = adapter_of(output).native(output)
+    if len(x.shape) < 2 or not math.prod(x.shape):
+        return None
+    adapter, units = adapter_of(x), int(x.shape[axis])
+    others = tuple(i for i in range(len(x.shape)) if i != axis % len(x.shape))
+    return Counts(
         units,
-        int(np.sum(dead == seen)) if off else math.nan,
-        int(np.sum(saturated >= SATURATED_SHARE * seen)) if flat else math.nan,
+        math.prod(x.shape) // units,
+        adapter.count_true((x >= off[0]) & (x <= off[1]), others) if off else None,
+        adapter.count_true((x <= flat[0]) | (x >= flat[1]), others) if flat else None,
+    )
+
+
+def verdict(calls: Sequence[Counts]) -> Units:
+    if len({call.units for call in calls}) > 1:
+        # One activation module serves layers of several widths, so each call has its own units.
+        return Units(*np.sum([verdict([call]) for call in calls], axis=0).tolist())
+    if not calls:
+        return Units()
+    seen = sum(call.seen for call in calls)
+    off = [call.off for call in calls if call.off is not None]
+    flat = [call.flat for call in calls if call.flat is not None]
+    return Units(
+        calls[0].units,
+        int(np.sum(np.sum(off, axis=0) == seen)) if off else math.nan,
+        int(np.sum(np.sum(flat, axis=0) >= SATURATED_SHARE * seen)) if flat else math.nan,
     )

@@ -25,6 +25,9 @@ class Capture(NamedTuple):
     graph: Any
     """The TensorFlow graph being traced. Tensors of graphs nested in it cannot leave with it."""
 
+    def is_innermost(self) -> bool:
+        return sys.modules["tensorflow"].compat.v1.get_default_graph() is self.graph
+
 
 _local = threading.local()
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from tb_layerview._arrays import trees
+from tb_layerview._arrays import tracing, trees
 from tb_layerview._arrays.dispatch import adapter_of
 from tb_layerview._core.errors import ArgumentTypeError, LayerViewError
 from tb_layerview._core.limits import check_name
@@ -57,6 +57,7 @@ class Recorder:
         self._recording = Recording(location, resuming.decide(location, request), schedule, settings, images)
 
     def __enter__(self) -> Self:
+        tracing.settle()
         active.push(self._open())
         return self
 
@@ -70,6 +71,7 @@ class Recorder:
 
     @step.setter
     def step(self, step: int) -> None:
+        tracing.settle()
         self._recording.step = arguments.check_step(step)
 
     def due(self, step: int | None = None) -> bool:
@@ -105,6 +107,7 @@ class Recorder:
 
     def flush(self) -> None:
         """Returns once everything logged so far is written, or the storage has failed."""
+        tracing.settle()
         if self._recording.sampler:
             self._recording.sampler.catch_up()
         self._recording.flush()
@@ -112,6 +115,8 @@ class Recorder:
     def close(self) -> None:
         """Flushes and ends the run. Closing twice is harmless."""
         try:
+            with self._recording.guard("Cannot log from a compiled function"):
+                tracing.settle()
             self._recording.close()
         finally:
             active.remove(self._recording)

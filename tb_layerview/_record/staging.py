@@ -1,0 +1,155 @@
+"""Logging from a traced function: arguments are checked now, the recorder is found when it runs."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tb_layerview._arrays.dispatch import adapter_for, adapter_of, unwrap
+from tb_layerview._arrays.tracing import Tracer
+from tb_layerview._core.errors import ArgumentTypeError, LayerViewWarning
+from tb_layerview._core.tree import Node
+from tb_layerview._record import active, arguments, capture, recorder
+from tb_layerview._record.recording import Recording
+
+_NO_HOST_CALLS = (
+    "Nothing is logged from inside a function compiled with jit_compile=True, since XLA allows no host "
+    "calls. Return the values and log them outside the function, or set jit_compile=False."
+)
+_NESTED = (
+    "Nothing is logged from inside tf.cond, tf.while_loop or an inner tf.function of a step compiled "
+    "with XLA. Log at the top level of call or train_step, where `if tb_layerview.due():` works, or "
+    "compile the model with jit_compile=False."
+)
+
+_warned: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def due(tracer: Tracer, step: Any) -> Any:
+    if taken := capture.current():
+        return taken.due
+    if _refused(tracer):
+        return tracer.constant(False)
+    operands, rebuild = _stage(tracer, [_checked_step(step)])
+
+    def host(*arrays: Any) -> bool:
+        if recording := active.current():
+            with recording.guard("Cannot tell whether a snapshot is due"):
+                return recording.schedule.due(recorder.step_of(recording, *rebuild(arrays)))
+        return False
+
+    return tracer.ask(host, operands)
+
+
+def log(
+    tracer: Tracer, kind: str, values: Mapping[str, Any], step: Any, split: str, nodes: Sequence[Node] = ()
+) -> Any:
+    """`kind` is "scalars" or a kind of tensor. `nodes` are declared along with the values."""
+    step = _checked_step(step)
+    if kind == "scalars":
+        values = _checked_scalars(values)
+    if (taken := capture.current()) and tracer.forbidding_function() is not None:
+        if taken.is_innermost():
+            tensors = {name: tracer.operand(value) for name, value in values.items()}
+            at = tracer.operand(step) if _is_traced(step) else step
+            taken.entries.append(capture.Captured(kind, split, at, tensors))
+        else:
+            _warn_once(_NESTED, taken.graph)
+        return tracer.skip()
+    if _refused(tracer):
+        return tracer.skip()
+    names = list(values)
+    operands, rebuild = _stage(tracer, [step, *values.values()])
+
+    def host(*arrays: Any) -> None:
+        if recording := active.current():
+            at, *found = rebuild(arrays)
+            recording.describe(nodes)
+            record(recording, capture.Captured(kind, split, at, dict(zip(names, found, strict=True))))
+
+    return tracer.call(host, operands)
+
+
+def record(recording: Recording, entry: capture.Captured) -> None:
+    """Records values that a traced function gave. It is too late to raise, so faults are warnings."""
+    with recording.guard("Cannot log from a compiled function"):
+        if entry.kind == "scalars":
+            recorder.log_scalars(recording, entry.values, entry.step, entry.split, "batch")
+        else:
+            recording.tensors(entry.values, entry.kind, recorder.step_of(recording, entry.step), entry.split)
+
+
+def _is_traced(value: Any) -> bool:
+    adapter = adapter_for(value)
+    return adapter is not None and adapter.is_traced(value)
+
+
+def _stage(tracer: Tracer, values: Sequence[Any]) -> tuple[list[Any], Callable[[Sequence[Any]], list[Any]]]:
+    """The operands for a host call, and the way back from their arrays to all of `values`."""
+    positions = [i for i, value in enumerate(values) if _is_traced(value)]
+    constants = [None if _is_traced(value) else _constant(value) for value in values]
+
+    def rebuild(arrays: Sequence[Any]) -> list[Any]:
+        found = list(constants)
+        for position, array in zip(positions, arrays, strict=True):
+            found[position] = array
+        return found
+
+    return [tracer.operand(values[i]) for i in positions], rebuild
+
+
+def _constant(value: Any) -> Any:
+    return value if value is None or type(value) is int else np.array(adapter_of(value).to_numpy(value))
+
+
+def _checked_step(step: Any) -> Any:
+    step = unwrap(step)
+    if step is None:
+        return None
+    if not _is_traced(step):
+        return arguments.check_step(step)
+    if not adapter_of(step).is_real(step) or any(n not in (1, None) for n in _shape(step)):
+        raise ArgumentTypeError(f"step must be a whole number; got {step!r}.")
+    return step
+
+
+def _checked_scalars(values: Mapping[str, Any]) -> dict[str, Any]:
+    checked = {}
+    for name, value in values.items():
+        if isinstance(value, (list, tuple)) and value:
+            parts = {f"{name}/{i}": unwrap(part) for i, part in enumerate(value)}
+            checked.update(_checked_scalars(parts if len(value) > 1 else {name: unwrap(value[0])}))
+            continue
+        arguments.check_scalar_type(name, value)
+        shape = _shape(value)
+        # A size that is not known yet is checked when the function runs.
+        if all(type(n) is int for n in shape):
+            arguments.check_scalar_shape(name, shape)
+        checked[name] = value
+    return checked
+
+
+def _shape(value: Any) -> tuple[Any, ...]:
+    shape = getattr(value, "shape", ())
+    return (None,) if getattr(shape, "rank", 0) is None else tuple(shape)
+
+
+def _refused(tracer: Tracer) -> bool:
+    function = tracer.forbidding_function()
+    if function is not None:
+        _warn_once(_NO_HOST_CALLS, function)
+    return function is not None
+
+
+def _warn_once(message: str, function: Any) -> None:
+    """Once for a run, or with none active, once for a traced function."""
+    if recording := active.current():
+        recording.note(message)
+        recording.guard.warn(message)
+    elif function not in _warned:
+        _warned.add(function)
+        warnings.warn(f"tb-layerview: {message}", LayerViewWarning, stacklevel=2)
