@@ -1,0 +1,41 @@
+"""Buckets of steps, which bring any number of points down to what a chart can draw."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, eq=False)
+class Buckets:
+    """Bucket i holds the points `starts[i]` to `lasts[i]` of `span`, counted from its start."""
+
+    span: slice
+    starts: NDArray[np.intp]
+    lasts: NDArray[np.intp]
+
+    @property
+    def sizes(self) -> NDArray[np.intp]:
+        return self.lasts - self.starts + 1
+
+
+def split(steps: NDArray[np.int64], window: tuple[int, int], limit: int) -> Buckets:
+    """About `limit` buckets at most over the rising `steps` within `window`.
+
+    A bucket ends on a multiple of a power of two, so it stays as it is while a run grows. The nearest
+    step on either side of the window is included, so that lines reach the edges of a chart.
+    """
+    start, stop = int(steps.searchsorted(window[0])), int(steps.searchsorted(window[1], "right"))
+    inner = steps[start:stop]
+    first = int(steps.searchsorted(steps[start - 1])) if start else 0
+    end = int(steps.searchsorted(steps[stop], "right")) if stop < len(steps) else stop
+
+    cuts = np.flatnonzero(inner[1:] != inner[:-1]) + 1
+    if len(cuts) >= limit:
+        width = 1 << ((int(inner[-1]) - int(inner[0])) // limit).bit_length()
+        ends = np.arange(-(-int(inner[0]) // width) * width, int(inner[-1]), width)
+        cuts = inner.searchsorted(ends, "right")
+    bounds = np.unique(np.concatenate([[first, start], cuts + start, [stop, end]])) - first
+    return Buckets(slice(first, end), bounds[:-1], bounds[1:] - 1)

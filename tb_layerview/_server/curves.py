@@ -1,0 +1,81 @@
+"""Scalars for the Metrics view."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tb_layerview._core.limits import MAX_STEP
+from tb_layerview._core.series import VIEWS, ScalarKey
+from tb_layerview._server import buckets
+from tb_layerview._server.frames import Column, Frame
+from tb_layerview._server.query import Query
+
+MAX_BUCKETS = 1024
+_EVERYTHING = (-MAX_STEP, MAX_STEP)
+_CLOCK_POINTS = 512
+
+
+def scalars(query: Query) -> Frame:
+    """One scalar in buckets that keep their extremes. `repeated` says that steps have several points."""
+    key = ScalarKey(query.text("name"), query.text("split", "train"), query.choice("view", VIEWS))
+    points = query.log.scalars(key, "superseded" if query.flag("superseded") else "current")
+    repeated = bool(np.any(points.steps[1:] == points.steps[:-1]))
+    return Frame({"repeated": repeated}, reduce(points.steps, points.values, query.window, _limit(query)))
+
+
+def batches(query: Query) -> Frame:
+    """The batches, numbered from 1, of the pass nearest to `step`."""
+    points = query.log.scalars(ScalarKey(query.text("name"), query.text("split"), "batch"))
+    if not len(points):
+        return Frame()
+    step = points.steps[np.abs(points.steps - query.integer("step")).argmin()]
+    values = points.values[points.steps == step]
+    return Frame({"step": step}, reduce(np.arange(1, len(values) + 1), values, _EVERYTHING, _limit(query)))
+
+
+def clock(query: Query) -> Frame:
+    """The seconds since the run's first point, at some of its steps."""
+    log = query.log
+    longest = max(
+        (log.scalars(key) for key in log.scalar_keys), key=lambda s: len(np.unique(s.steps)), default=None
+    )
+    if not longest:
+        return Frame(columns={"steps": np.empty(0), "seconds": np.empty(0)})
+    kept = np.union1d([0], buckets.split(longest.steps, _EVERYTHING, _CLOCK_POINTS).lasts)
+    seconds = np.maximum.accumulate(longest.wall_times[kept]) - longest.wall_times[0]
+    return Frame(columns={"steps": longest.steps[kept], "seconds": seconds})
+
+
+def finals(query: Query) -> Frame:
+    """The last value of each scalar and split, in the steadiest view that it has."""
+    log, found = query.log, {}
+    for key in sorted(log.scalar_keys, key=lambda key: VIEWS.index(key.view)):
+        if len(points := log.scalars(key)):
+            value = points.values[-1]
+            found[key.name, key.split] = {**key._asdict(), "value": value if np.isfinite(value) else None}
+    return Frame({"finals": list(found.values())})
+
+
+def reduce(
+    steps: NDArray[np.int64], values: NDArray[np.float64], window: tuple[int, int], limit: int
+) -> dict[str, Column]:
+    """For each bucket its steps, its counts, and the mean and extremes of its finite values."""
+    cut = buckets.split(steps, window, limit)
+    steps, values, starts, sizes = steps[cut.span], values[cut.span], cut.starts, cut.sizes
+    finite = np.isfinite(values)
+    known = np.add.reduceat(finite, starts, dtype=np.int64)
+    with np.errstate(all="ignore"):
+        mean = np.add.reduceat(np.where(finite, values, 0), starts) / known
+    columns: dict[str, Column] = {"first": steps[starts], "last": steps[cut.lasts], "mean": mean}
+    values = np.where(finite, values, np.nan)
+    for name, choose in (("min", np.fmin), ("max", np.fmax)):
+        columns[name] = extremes = choose.reduceat(values, starts)
+        hits = np.append(np.flatnonzero(values == np.repeat(extremes, sizes)), len(values))
+        columns[f"{name}_step"] = steps[np.minimum(hits[hits.searchsorted(starts)], cut.lasts)]
+    # Counts take half the room, which keeps a full batch of answers under a megabyte.
+    return {**columns, "count": sizes.astype(np.float32), "nonfinite": (sizes - known).astype(np.float32)}
+
+
+def _limit(query: Query) -> int:
+    return query.integer("buckets", MAX_BUCKETS, 1, MAX_BUCKETS)

@@ -1,0 +1,95 @@
+"""What the tab needs of a run before it draws anything: its extent, its tree, and its marks."""
+
+from __future__ import annotations
+
+import secrets
+import weakref
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from tb_layerview._core.marks import (
+    Cost,
+    EpochEnd,
+    EpochStart,
+    Gap,
+    Label,
+    Mark,
+    Missing,
+    NonFinite,
+    Skipped,
+    Spike,
+    describe_non_finite,
+)
+from tb_layerview._runs.log import RunLog
+from tb_layerview._server.frames import Frame, known_fields
+from tb_layerview._server.query import Query
+
+_SHOWN = (EpochStart, EpochEnd, Gap, Label, Missing, NonFinite, Skipped, Spike)
+
+_revisions: weakref.WeakKeyDictionary[RunLog, str] = weakref.WeakKeyDictionary()
+
+
+def revision(log: RunLog) -> str:
+    """A name for this state of a run. It is random, so that a restarted server repeats none."""
+    return _revisions.setdefault(log, secrets.token_hex(6))
+
+
+def pulse(query: Query) -> Frame:
+    """The little that the tab polls for."""
+    log = query.log
+    firsts = [int(points.steps[0]) for key in log.scalar_keys if len(points := log.scalars(key))]
+    replaced = [log.scalars(key, "superseded") for key in log.scalar_keys if log.resumes]
+    return Frame(
+        {
+            "revision": revision(log),
+            "first": min([*firsts, int(log.table.steps.min(initial=log.last_step))]),
+            "last": log.last_step,
+            "furthest": max([log.last_step, *(int(points.steps[-1]) for points in replaced if len(points))]),
+            "resumes": log.resumes,
+            "cost": next(reversed(log.marks_of(Cost)), None),
+        }
+    )
+
+
+def layout(query: Query) -> Frame:
+    log = query.log
+    series = defaultdict(list)
+    for key in log.series_keys:
+        series[key.path].append((key.kind, key.split))
+    nodes = [{**known_fields(node), "series": series.get(node.path, ())} for node in log.nodes]
+    return Frame(
+        {"nodes": nodes, "scalars": [key._asdict() for key in log.scalar_keys], "config": log.config}
+    )
+
+
+def marks(query: Query) -> Frame:
+    log = query.log
+    shown = [_brief(mark) for mark in log.marks if isinstance(mark, _SHOWN)]
+    return Frame({"notes": [known_fields(note) for note in log.notes]}, {"marks": shown})
+
+
+def spike(query: Query) -> Frame:
+    """The steps around the spike at `step`. `steepest` is the layer whose gradient norm rose most."""
+    step = query.integer("step")
+    found = next((mark for mark in query.log.marks_of(Spike) if mark.step == step), None)
+    if found is None or not found.steps:
+        return Frame()
+    steps = np.array(found.steps)
+    norms = np.array(found.norms, np.float32).reshape(len(steps), len(found.paths))
+    norms[np.isnan(norms)] = np.inf
+    steepest = None
+    if found.paths and steps[0] < step <= steps[-1]:
+        with np.errstate(all="ignore"):
+            rise = norms[steps.searchsorted(step)] / np.median(norms[steps < step], axis=0)
+        steepest = found.paths[int(np.nan_to_num(rise).argmax())]
+    columns = {"steps": steps, "losses": np.array(found.losses), "norms": norms}
+    return Frame({"paths": found.paths, "steepest": steepest}, columns)
+
+
+def _brief(mark: Mark) -> dict[str, Any]:
+    fields = {**known_fields(mark), "type": type(mark).__name__}
+    if isinstance(mark, NonFinite):
+        fields["text"] = describe_non_finite(mark)
+    return {name: value for name, value in fields.items() if not isinstance(value, tuple)}

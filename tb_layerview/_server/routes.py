@@ -1,0 +1,111 @@
+"""The route tables, and the way from a request to a reply."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tensorboard import plugin_util
+from tensorboard.backend import http_util
+from werkzeug.wrappers import Request, Response
+
+from tb_layerview._core.errors import LayerViewError, UnknownNameError, unknown_name
+from tb_layerview._events.metadata import PLUGIN_NAME
+from tb_layerview._runs.catalog import Catalog
+from tb_layerview._runs.log import RunLog
+from tb_layerview._runs.provider_source import ProviderSource
+from tb_layerview._server import assets, curves, frames, outline, overview, public, tensors
+from tb_layerview._server.frames import Frame
+from tb_layerview._server.query import MAX_QUERY_BYTES, Query, RequestError, batch_of
+
+PUBLIC: dict[str, Callable[[Query], object]] = {
+    "runs": public.runs,
+    "layers": public.layers,
+    "histograms": public.histograms,
+    "scalars": public.scalars,
+}
+"""Supported for good. Each returns what `frames.plain` can turn into JSON."""
+
+TAB: dict[str, Callable[[Query], Frame]] = {
+    "pulse": outline.pulse,
+    "layout": outline.layout,
+    "marks": outline.marks,
+    "spike": outline.spike,
+    "scalars": curves.scalars,
+    "pass": curves.batches,
+    "clock": curves.clock,
+    "finals": curves.finals,
+    "overview": overview.overview,
+    "bands": tensors.bands,
+    "ridges": tensors.ridges,
+    "histogram": tensors.histogram,
+}
+"""Below `_tab/`, for `ask` and `Plot.read` in static/. Batching and sending only what is new come free."""
+
+
+class Routes:
+    """The WSGI application below /data/plugin/layerview/."""
+
+    def __init__(self, data_provider: Any) -> None:
+        self._provider = data_provider
+        self._newest: tuple[str, Catalog] | None = None
+
+    def __call__(self, environ: Any, start_response: Any) -> Iterable[bytes]:
+        request = Request(environ)
+        try:
+            response = self._respond(request)
+        except LayerViewError as error:
+            status = 404 if isinstance(error, UnknownNameError) else getattr(error, "status", 400)
+            response = _json(request, {"error": str(error)}, status)
+        return response(environ, start_response)
+
+    def _respond(self, request: Request) -> Response:
+        if request.method not in ("GET", "HEAD"):
+            raise RequestError(f"The routes answer GET, not {request.method}.", 405)
+        if len(request.query_string) > MAX_QUERY_BYTES:
+            size = len(request.query_string)
+            raise RequestError(f"The query has {size:,} bytes; the limit is {MAX_QUERY_BYTES:,}.", 414)
+        route = request.path.partition(f"/{PLUGIN_NAME}/")[2].rstrip("/")
+        folder, _, name = route.partition("/")
+        if folder == "static":
+            return _reply(request, *assets.read(name))
+
+        catalog = self._catalog(request)
+        # One request sees one state of the logdir, and pays once for finding it.
+        places = functools.cache(catalog.places)
+        log_named: Callable[[str], RunLog] = functools.cache(lambda run: catalog.log(run, places()))
+        if folder == "_tab" and name in TAB:
+            queries = [Query(given, catalog, log_named) for given in batch_of(request.args.get("q"))]
+            answers = [_answer(TAB[name], query) for query in queries]
+            return _reply(request, frames.pack(answers), "application/octet-stream")
+        if route not in PUBLIC:
+            raise unknown_name("route", route, PUBLIC)
+        return _json(request, PUBLIC[route](Query(request.args.to_dict(), catalog, log_named)))
+
+    def _catalog(self, request: Request) -> Catalog:
+        experiment = plugin_util.experiment_id(request.environ)
+        source = ProviderSource(self._provider, plugin_util.context(request.environ), experiment)
+        newest = self._newest
+        if newest is None or newest[0] != experiment:
+            newest = self._newest = (experiment, Catalog(source))
+        newest[1].source = source
+        return newest[1]
+
+
+def _answer(route: Callable[[Query], Frame], query: Query) -> dict[str, Any]:
+    try:
+        return frames.difference(route(query), query.text("have", ""))
+    except LayerViewError as error:
+        return {"error": str(error)}
+
+
+def _json(request: Request, value: object, status: int = 200) -> Response:
+    return _reply(request, json.dumps(frames.plain(value)).encode(), "application/json", status)
+
+
+def _reply(request: Request, body: bytes, media_type: str, status: int = 200) -> Response:
+    headers = [("Allow", "GET, HEAD")] if status == 405 else []
+    response: Response = http_util.Respond(request, body, media_type, code=status, headers=headers)
+    return response

@@ -1,0 +1,107 @@
+// What the user can do to the shared view: choose runs, move the cursor, zoom, go to a layer.
+
+import { isWithin, matcher } from "./model/layers.js";
+import { state, update } from "./state.js";
+
+export const MAX_RUNS = 8;
+
+/** Emits "reveal" after `goTo`, for the views that scroll to `state.layer`. */
+export const navigation = new EventTarget();
+
+/** @type {Map<string, number>} So that a run that is taken off and put back keeps its colour. */
+const formerColors = new Map();
+
+/** The palette slot of a selected run. @param {string} name */
+export function colorSlot(name) {
+  const index = state.runs.indexOf(name);
+  return Math.abs(Math.trunc(state.colors[index] ?? index)) % MAX_RUNS;
+}
+
+/** @param {string} name */
+export function toggleRun(name) {
+  const others = state.runs.filter((run) => run !== name);
+  const colors = others.map(colorSlot);
+  if (others.length < state.runs.length) {
+    formerColors.set(name, colorSlot(name));
+    if (others.length) update({ runs: others, colors });
+  } else if (others.length < MAX_RUNS) {
+    const slots = [formerColors.get(name) ?? 0, ...Array(MAX_RUNS).keys()];
+    const free = slots.find((slot) => !colors.includes(slot)) ?? 0;
+    update({ runs: [...others, name], colors: [...colors, free] });
+  }
+}
+
+/** @param {string} name */
+export function showOnly(name) {
+  const colors = [state.runs.includes(name) ? colorSlot(name) : 0];
+  update({ runs: [name], colors, scope: "", layer: "", step: null, zoom: [] });
+}
+
+/** The first and last step of the selected runs. @returns {[number, number]} */
+export function extent() {
+  if (!state.loaded.length) return [0, 1];
+  const first = Math.min(...state.loaded.map((run) => run.first));
+  const last = Math.max(...state.loaded.map((run) => (state.superseded ? run.furthest : run.last)));
+  return [first, Math.max(last, first + 1)];
+}
+
+const isZoomed = () => state.zoom.length === 2 && state.zoom[0] < state.zoom[1];
+
+/** The steps on view. @returns {[number, number]} */
+export function domain() {
+  return isZoomed() ? [state.zoom[0], state.zoom[1]] : extent();
+}
+
+/** The zoom as the `_tab/` routes take it. @returns {{from?: number, to?: number}} */
+export function zoomWindow() {
+  return isZoomed() ? { from: Math.floor(state.zoom[0]), to: Math.ceil(state.zoom[1]) } : {};
+}
+
+export const cursorStep = () => state.step ?? domain()[1];
+
+/** @param {number} step */
+export function moveCursor(step) {
+  const [first, last] = extent();
+  update({ step: Math.min(Math.max(Math.round(step), first), last) });
+}
+
+/** @param {number} from @param {number} to */
+export function zoomTo(from, to) {
+  const [first, last] = extent();
+  const span = Math.min(Math.max(Math.round(to - from), 2), last - first);
+  const start = Math.min(Math.max(Math.round(from), first), last - span);
+  update({ zoom: span === last - first ? [] : [start, start + span] });
+}
+
+/** Widens the range on view by `factor`, holding `step` in place. @param {number} factor @param {number} step */
+export function zoomBy(factor, step) {
+  const [from, to] = domain();
+  const anchor = Math.min(Math.max(step, from), to);
+  const span = (factor > 1 ? Math.ceil : Math.floor)((to - from) * factor);
+  const start = anchor - ((anchor - from) / (to - from)) * span;
+  zoomTo(start, start + span);
+}
+
+/**
+ * Shows a layer's section with the cursor at a step, lifting whatever would hide them.
+ * @param {string | null} path of a layer or weight; null only moves the cursor
+ * @param {number | null} step
+ * @param {string} [run] whose path it is, where runs are matched by position
+ */
+export function goTo(path, step, run) {
+  if (step !== null) {
+    const [from, to] = domain();
+    update({ step, zoom: step < from || step > to ? [] : state.zoom });
+  }
+  const node = path === null ? undefined : state.model.find(path, run);
+  if (!node) return;
+  const layer = node.role === "layer" ? node.path : node.parent;
+  update({
+    layer,
+    scope: isWithin(layer, state.scope) ? state.scope : "",
+    filter: matcher(state.filter)(node) ? state.filter : "",
+    collapsed: state.collapsed.filter((closed) => closed === layer || !isWithin(layer, closed)),
+  });
+  // After the views have followed the update.
+  queueMicrotask(() => navigation.dispatchEvent(new Event("reveal")));
+}

@@ -1,0 +1,72 @@
+// A tensor over time, as bands between its quantiles.
+
+import { cursorStep, domain, zoomWindow } from "../actions.js";
+import { nearest } from "../model/sorted.js";
+import { state } from "../state.js";
+import { band, clipped, inside, line, nonFiniteTicks, runMarks, xAxis, yAxis } from "./drawing.js";
+import { runColor } from "./palette.js";
+import { counting, range } from "./scales.js";
+import { drawFloat16, headline, isLog, readSnapshots, statisticsTip, tensorScale } from "./tensors.js";
+
+const QUANTILES = ["q01", "q05", "q25", "q50", "q75", "q95", "q99"];
+const STATISTICS = ["size", "zeros", "nonfinite", "min", "max", "mean", "std"];
+
+/** @param {import("./chart.js").Plot} plot @param {import("./tensors.js").Source[]} sources
+ * @returns {import("./chart.js").Painted | string} */
+export function paintBands(plot, sources) {
+  const all = readSnapshots(plot, "bands", sources, { buckets: plot.large ? 384 : 96 }, zoomWindow());
+  if (!all.length) return "No snapshots yet.";
+  const { context } = plot;
+  const area = inside(plot);
+  const x = counting(domain(), area.left, area.right);
+  const spanOf = (/** @type {string[]} */ names) =>
+    range(all.flatMap(({ columns }) => names.map((name) => columns[name])));
+  const y = tensorScale(spanOf(["q01", "q99"]), spanOf(["low", "high"]), area.bottom, area.top);
+  yAxis(context, area, y);
+  xAxis(context, area, x);
+  clipped(context, area, () => {
+    for (const { source, rows, columns } of all) {
+      const stroke = runColor(source.run);
+      const across = (/** @type {number} */ i) => x.at(columns.steps[i]);
+      const up = (/** @type {string} */ name) => (/** @type {number} */ i) => y.at(columns[name][i]);
+      const pairs =
+        all.length > 1
+          ? [
+              ["q05", "q95"],
+              ["q25", "q75"],
+            ]
+          : [
+              ["q01", "q99"],
+              ["q05", "q95"],
+              ["q25", "q75"],
+            ];
+      for (const [low, high] of pairs)
+        band(context, rows, across, up(low), up(high), stroke, all.length > 1 ? 0.14 : 0.2);
+      for (const name of ["low", "high"])
+        line(context, rows, across, up(name), { stroke, width: 0.75, alpha: 0.6 });
+      line(context, rows, across, up("q50"), { stroke });
+      nonFiniteTicks(context, area, columns.troubled, across);
+      for (const run of state.loaded) if (run.name === source.run) runMarks(context, area, run, x.at);
+    }
+  });
+  drawFloat16(context, area, y, "y");
+
+  const closest = (/** @type {number} */ step) => all.map(({ columns }) => nearest(columns.steps, step));
+  const prefix = isLog() ? "log2_abs_" : "";
+  return {
+    area,
+    steps: { at: x.at, invert: x.invert },
+    stops: all[0].columns.steps,
+    remark: all.length === 1 ? headline(all[0], closest(cursorStep())[0]) : "",
+    tip: (at) => statisticsTip(all, closest(x.invert(at))),
+    table: () => [
+      ["run", "path", "kind", "step", ...STATISTICS, ...QUANTILES.map((name) => prefix + name)],
+      ...all.flatMap(({ source, columns }) =>
+        Array.from(columns.steps, (step, i) => [
+          ...[source.run, source.path, source.kind, step],
+          ...[...STATISTICS, ...QUANTILES].map((name) => columns[name][i]),
+        ]),
+      ),
+    ],
+  };
+}

@@ -1,0 +1,190 @@
+// Strokes that every chart is made of: axes, lines, bands, and the marks of a run.
+
+import { color } from "./palette.js";
+
+/**
+ * @typedef {import("./scales.js").Scale} Scale
+ * @typedef {CanvasRenderingContext2D} Context
+ * @typedef {{left: number, right: number, top: number, bottom: number}} Area
+ * @typedef {(i: number) => number} Coordinate a pixel; NaN interrupts a line
+ */
+
+export const FONT = '10px Roboto, "Segoe UI", system-ui, sans-serif';
+
+/** The part of a chart inside its axes. @param {{width: number, height: number}} size @returns {Area} */
+export function inside({ width, height }, left = 44, top = 6) {
+  return { left, right: width - 8, top, bottom: height - 18 };
+}
+
+/** @param {Context} context @param {string} text @param {number} x @param {number} y @param {CanvasTextAlign} align */
+export function label(context, text, x, y, align = "left", fill = color("muted")) {
+  context.fillStyle = fill;
+  context.textAlign = align;
+  context.fillText(text, x, y);
+}
+
+/** `text`, or its end where it is wider than `width`. @param {Context} context @param {string} text @param {number} width */
+export function shortened(context, text, width) {
+  if (context.measureText(text).width <= width) return text;
+  let end = text.slice(-Math.ceil(width / 3));
+  while (end.length > 1 && context.measureText(`…${end}`).width > width) end = end.slice(1);
+  return `…${end}`;
+}
+
+/** @param {Context} context @param {Area} area @param {Scale} scale */
+export function xAxis(context, area, scale, unit = "") {
+  context.fillStyle = color("line");
+  context.fillRect(area.left, area.bottom, area.right - area.left, 1);
+  /** @type {number[][]} */
+  const taken = [];
+  const write = (/** @type {string} */ text, /** @type {number} */ x) => {
+    const half = context.measureText(text).width / 2;
+    const middle = Math.min(Math.max(x, half + 1), area.right + 7 - half);
+    if (taken.some(([at, room]) => Math.abs(at - middle) < room + half + 7)) return;
+    taken.push([middle, half]);
+    label(context, text, middle, area.bottom + 11, "center");
+  };
+  if (unit) write(unit, area.right);
+  for (const tick of scale.ticks(Math.max((area.right - area.left) / 70, 2.5))) {
+    const x = scale.at(tick.value);
+    context.fillStyle = color("line");
+    context.fillRect(Math.round(x), area.bottom, 1, 4);
+    write(tick.label, x);
+  }
+  for (const x of scale.breaks ?? []) rule(context, [x, area.top, x, area.bottom], color("line"), [2, 2]);
+}
+
+/** @param {Context} context @param {Area} area @param {Scale} scale */
+export function yAxis(context, area, scale) {
+  /** @type {number[]} */
+  const taken = [];
+  for (const tick of scale.ticks(Math.max((area.bottom - area.top) / 30, 3))) {
+    const y = Math.round(scale.at(tick.value));
+    if (taken.some((at) => Math.abs(at - y) < 11)) continue;
+    taken.push(y);
+    context.fillStyle = color("grid");
+    context.fillRect(area.left, y, area.right - area.left, 1);
+    label(context, tick.label, area.left - 5, y + 1, "right");
+  }
+  for (const y of scale.breaks ?? []) rule(context, [area.left, y, area.right, y], color("muted"), [1, 3]);
+}
+
+/** A crisp horizontal or vertical line. @param {Context} context @param {number[]} ends @param {string} stroke @param {number[]} dash */
+export function rule(context, ends, stroke, dash = []) {
+  const [x0, y0, x1, y1] = ends.map((value) => Math.floor(value) + 0.5);
+  line(
+    context,
+    2,
+    (i) => (i ? x1 : x0),
+    (i) => (i ? y1 : y0),
+    { stroke, dash, width: 1 },
+  );
+}
+
+/** Runs `draw` with everything outside `area` cut off. @param {Context} context @param {Area} area @param {() => void} draw */
+export function clipped(context, area, draw) {
+  context.save();
+  context.beginPath();
+  context.rect(area.left - 2, area.top - 3, area.right - area.left + 5, area.bottom - area.top + 4);
+  context.clip();
+  draw();
+  context.restore();
+}
+
+/**
+ * A line through `count` points. A point with no neighbour gets a dot, as all do with `dots`.
+ * @param {Context} context @param {number} count @param {Coordinate} x @param {Coordinate} y
+ * @param {{stroke: string, width?: number, alpha?: number, dash?: number[], dots?: boolean}} style
+ */
+export function line(context, count, x, y, { stroke, width = 1.25, alpha = 1, dash = [], dots = false }) {
+  const points = new Path2D();
+  Object.assign(context, { strokeStyle: stroke, fillStyle: stroke, lineWidth: width, globalAlpha: alpha });
+  context.lineJoin = "bevel";
+  context.setLineDash(dash);
+  context.beginPath();
+  for (const [start, stop] of stretches(count, (i) => x(i) + y(i))) {
+    context.moveTo(x(start), y(start));
+    for (let i = start + 1; i < stop; i++) context.lineTo(x(i), y(i));
+    for (let i = start; i < stop && (dots || stop - start === 1); i++) {
+      points.moveTo(x(i), y(i));
+      points.arc(x(i), y(i), 2, 0, 2 * Math.PI);
+    }
+  }
+  context.stroke();
+  context.fill(points);
+  context.setLineDash([]);
+  context.globalAlpha = 1;
+}
+
+/**
+ * Fills between two lines.
+ * @param {Context} context @param {number} count @param {Coordinate} x @param {Coordinate} low @param {Coordinate} high
+ * @param {string} fill @param {number} alpha
+ */
+export function band(context, count, x, low, high, fill, alpha) {
+  Object.assign(context, { fillStyle: fill, globalAlpha: alpha });
+  context.beginPath();
+  for (const [start, stop] of stretches(count, (i) => x(i) + low(i) + high(i))) {
+    if (stop - start === 1) context.rect(x(start) - 3, high(start), 6, low(start) - high(start));
+    context.moveTo(x(start), high(start));
+    for (let i = start + 1; i < stop; i++) context.lineTo(x(i), high(i));
+    for (let i = stop - 1; i >= start; i--) context.lineTo(x(i), low(i));
+  }
+  context.fill();
+  context.globalAlpha = 1;
+}
+
+/** Marks along the top where there were NaN or Inf.
+ * @param {Context} context @param {Area} area @param {ArrayLike<number>} counts @param {Coordinate} x */
+export function nonFiniteTicks(context, area, counts, x) {
+  context.fillStyle = color("nonfinite");
+  for (let i = 0; i < counts.length; i++) {
+    if (counts[i] > 0)
+      context.fillRect(x(i) - 1, area.top - 3, counts[i + 1] > 0 ? x(i + 1) - x(i) + 2 : 2.5, 5);
+  }
+}
+
+/**
+ * A run's gaps, resumes and first NaN; with `detailed`, also their names and its skipped steps.
+ * @param {Context} context @param {Area} area @param {import("../model/run.js").Run} run
+ * @param {(step: number) => number} x
+ */
+export function runMarks(context, area, run, x, detailed = false) {
+  let free = area.left;
+  const name = (/** @type {string} */ text, /** @type {number} */ at, fill = color("muted")) => {
+    if (!detailed || at < free || at > area.right) return;
+    const width = context.measureText(text).width;
+    label(context, text, at + width + 6 > area.right ? at - width - 4 : at + 4, area.top + 9, "left", fill);
+    free = at + width + 8;
+  };
+  for (const gap of run.marks("Gap")) {
+    const [from, to] = [x(gap.step), x(gap.last_step)];
+    Object.assign(context, { fillStyle: color("gap"), globalAlpha: 0.85 });
+    context.fillRect(from, area.top, Math.max(to - from, 2), area.bottom - area.top);
+    context.globalAlpha = 1;
+    name("gap", from);
+  }
+  free = area.left;
+  for (const step of run.resumes) {
+    rule(context, [x(step), area.top, x(step), area.bottom], color("muted"), [4, 3]);
+    name("resumed", x(step));
+  }
+  free = area.left;
+  for (const { step } of run.marks("NonFinite")) {
+    rule(context, [x(step), area.top, x(step), area.bottom], color("nonfinite"), [4, 3]);
+    name("NaN/Inf", x(step), color("nonfinite"));
+  }
+  context.fillStyle = color("warning");
+  for (const { step } of detailed ? run.marks("Skipped") : [])
+    context.fillRect(x(step) - 1, area.bottom - 6, 2, 6);
+}
+
+/** The runs of indices at which `value` is finite. @param {number} count @param {Coordinate} value */
+function* stretches(count, value) {
+  let start = 0;
+  for (let i = 0; i <= count; i++) {
+    if (i < count && Number.isFinite(value(i))) continue;
+    if (i > start) yield [start, i];
+    start = i + 1;
+  }
+}

@@ -1,0 +1,127 @@
+// Scales map values to pixels, and choose their own ticks.
+
+import { compact, number, whole } from "../model/format.js";
+
+/**
+ * @typedef {{value: number, label: string}} Tick
+ * @typedef {object} Scale
+ * @property {(value: number) => number} at
+ * @property {(pixel: number) => number} invert
+ * @property {(count: number) => Tick[]} ticks about so many
+ * @property {number[]} [breaks] the pixels where the bulk gives way to a tail
+ */
+
+/** The least and greatest finite values that pass `admit`; infinities the wrong way round if none do.
+ * @param {Iterable<ArrayLike<number>>} arrays @param {(value: number) => boolean} [admit] @returns {[number, number]} */
+export function range(arrays, admit) {
+  let [low, high] = [Infinity, -Infinity];
+  for (const values of arrays) {
+    for (let i = 0; i < values.length; i++) {
+      const value = values[i];
+      if (!Number.isFinite(value) || (admit && !admit(value))) continue;
+      if (value < low) low = value;
+      if (value > high) high = value;
+    }
+  }
+  return [low, high];
+}
+
+/** A range with room around it, and never an empty one. @param {number[]} span @returns {[number, number]} */
+export function padded([low, high], share = 0.06) {
+  if (!(low <= high)) return [0, 1];
+  const room = (high - low) * share || (low < high ? 0 : Math.abs(low) * 0.1 || 1);
+  return [low - room, high + room];
+}
+
+/** @param {number[]} span @param {number} from @param {number} to pixels @returns {Scale} */
+export function linear([low, high], from, to) {
+  const slope = (to - from) / (high - low);
+  return {
+    at: (value) => from + (value - low) * slope,
+    invert: (pixel) => low + (pixel - from) / slope,
+    ticks(count) {
+      const gap = roundGap((high - low) / count);
+      const spread =
+        Math.floor(Math.log10(Math.max(Math.abs(low), Math.abs(high)))) - Math.floor(Math.log10(gap));
+      const digits = Math.min(Math.max(spread + 1, 1), 15);
+      return multiples(low, high, gap).map((value) => ({ value, label: number(value, digits) }));
+    },
+  };
+}
+
+/** A linear scale whose ticks are whole numbers. @param {number[]} span @param {number} from @param {number} to @returns {Scale} */
+export function counting([low, high], from, to) {
+  return {
+    ...linear([low, high], from, to),
+    ticks(count) {
+      const gap = Math.max(roundGap((high - low) / count), 1);
+      const label = gap >= 1000 && high / gap < 100 ? compact : whole;
+      return multiples(low, high, gap).map((value) => ({ value, label: label(value + 0) }));
+    },
+  };
+}
+
+/** @param {number[]} span above zero @param {number} from @param {number} to @returns {Scale} */
+export function logarithmic([low, high], from, to, room = 0.06) {
+  const decades = padded([Math.log10(low), Math.log10(high)], room);
+  const inner = linear(decades, from, to);
+  return {
+    at: (value) => inner.at(value > 0 ? Math.log10(value) : decades[0]),
+    invert: (pixel) => 10 ** inner.invert(pixel),
+    ticks: (count) => decadeTicks(decades, count),
+  };
+}
+
+/** Ticks for the values from 10**low to 10**high. @param {number[]} decades @param {number} count @returns {Tick[]} */
+export function decadeTicks([low, high], count) {
+  if (high - low < 0.8) return linear([10 ** low, 10 ** high], 0, 1).ticks(count);
+  const gap = Math.max(Math.round((high - low) / count), 1);
+  const leads = (high - low) * 2 < count || high - low < 2 ? [1, 3] : [1];
+  return multiples(Math.floor(low), high, gap)
+    .flatMap((power) => leads.map((lead) => lead * 10 ** power))
+    .filter((value) => value >= 10 ** low && value <= 10 ** high)
+    .map((value) => ({ value, label: number(value, 1) }));
+}
+
+/**
+ * Linear over the bulk. Extremes far beyond it get a compressed margin, so that one outlier neither
+ * flattens the picture nor leaves it.
+ * @param {number[]} bulk @param {number[]} extremes @param {number} from @param {number} to @returns {Scale}
+ */
+export function withTails(bulk, [least, most], from, to) {
+  const width = bulk[1] - bulk[0];
+  if (!(width > 0)) return linear(padded([least, most]), from, to);
+  const far = [bulk[0] - least > width * 0.6, most - bulk[1] > width * 0.6];
+  const [low, high] = padded([far[0] ? bulk[0] : least, far[1] ? bulk[1] : most], 0.04);
+  const margin = (to - from) * 0.15;
+  const [start, end] = [from + (far[0] ? margin : 0), to - (far[1] ? margin : 0)];
+  const inner = linear([low, high], start, end);
+  const squeeze = (/** @type {number} */ distance, /** @type {number} */ limit) =>
+    margin * 0.85 * Math.min(Math.log1p(distance / width) / Math.log1p(limit / width), 1.1);
+  return {
+    at(value) {
+      if (far[0] && value < low) return start - squeeze(low - value, low - least);
+      if (far[1] && value > high) return end + squeeze(value - high, most - high);
+      return inner.at(value);
+    },
+    invert: inner.invert,
+    ticks: (count) => [
+      ...[least, most].filter((_, i) => far[i]).map((value) => ({ value, label: number(value, 2) })),
+      ...inner.ticks(count),
+    ],
+    breaks: [start, end].filter((_, i) => far[i]),
+  };
+}
+
+/** @param {number} rough */
+function roundGap(rough) {
+  const power = 10 ** Math.floor(Math.log10(rough));
+  return power * (rough / power > 7 ? 10 : rough / power > 3.2 ? 5 : rough / power > 1.4 ? 2 : 1);
+}
+
+/** @param {number} low @param {number} high @param {number} gap */
+function multiples(low, high, gap) {
+  const first = Math.ceil(low / gap - 1e-9);
+  const length = Math.min(Math.floor(high / gap + 1e-9) - first + 1, 100);
+  return Array.from({ length }, (_, i) => (first + i) * gap + 0);
+}

@@ -1,0 +1,167 @@
+// A tensor's histograms: the one at the cursor, or many as ridgelines.
+
+import { cursorStep, domain, moveCursor, zoomWindow } from "../actions.js";
+import { whole } from "../model/format.js";
+import { nearest } from "../model/sorted.js";
+import { clipped, inside, xAxis, yAxis } from "./drawing.js";
+import { color, runColor } from "./palette.js";
+import { counting, range } from "./scales.js";
+import { drawFloat16, headline, isLog, readSnapshots, statisticsTip, tensorScale } from "./tensors.js";
+
+/**
+ * @typedef {import("./chart.js").Plot} Plot @typedef {import("./chart.js").Painted} Painted
+ * @typedef {import("./tensors.js").Snapshots} Snapshots @typedef {import("./tensors.js").Source} Source
+ * @typedef {{low: number, high: number, count: number, tail: boolean}} Bin
+ * @typedef {{bars: number[][], tails: number[], peak: number}} Outline bars are left, right and height
+ */
+
+/** @param {Plot} plot @param {Source[]} sources @returns {Painted | string} */
+export function paintHistogram(plot, sources) {
+  const all = readSnapshots(plot, "histogram", sources, {}, { step: cursorStep() });
+  if (!all.length) return "No snapshots yet.";
+  const { context } = plot;
+  const area = inside(plot, 8);
+  const x = scaleFor(all, area);
+  const outlines = all.map((snapshots) =>
+    Array.from({ length: snapshots.rows }, (_, i) => outline(snapshots, i, x)),
+  );
+  // The first snapshot may be all one value; it is cut off rather than left to flatten the present one.
+  const peaks = outlines.map((each) =>
+    Math.min(Math.max(...each.map((o) => o.peak)), 2 * each[each.length - 1].peak),
+  );
+  const gain = (area.bottom - area.top) / (Math.max(...peaks) || 1);
+  xAxis(context, area, x);
+  clipped(context, area, () => {
+    if (all.length === 1 && all[0].rows > 1)
+      drawOutline(context, outlines[0][0], area.bottom, gain, color("superseded"), 0.25);
+    for (const [n, { source, rows }] of all.entries()) {
+      drawOutline(
+        context,
+        outlines[n][rows - 1],
+        area.bottom,
+        gain,
+        runColor(source.run),
+        all.length > 1 ? 0.15 : 0.35,
+      );
+    }
+  });
+  drawFloat16(context, area, x, "x");
+  const latest = all.map(({ rows }) => rows - 1);
+  const step = `step ${whole(all[0].columns.steps[latest[0]])}`;
+  return {
+    area,
+    stops: all[0].columns.neighbours.slice(-2),
+    remark: all[0].columns.nonfinite[latest[0]] > 0 ? `${headline(all[0], latest[0])}, ${step}` : step,
+    tip: () => statisticsTip(all, latest),
+    table: () => tableOf(all),
+  };
+}
+
+/** @param {Plot} plot @param {Source[]} sources @returns {Painted | string} */
+export function paintRidges(plot, sources) {
+  const all = readSnapshots(plot, "ridges", sources, { buckets: plot.large ? 48 : 16 }, zoomWindow());
+  if (!all.length) return "No snapshots in this range.";
+  const { context } = plot;
+  const area = inside(plot);
+  const rise = (area.bottom - area.top) * (plot.large ? 0.16 : 0.3);
+  const x = scaleFor(all, area);
+  const y = counting(domain(), area.top + rise, area.bottom);
+  const closest = (/** @type {number} */ step) => all.map(({ columns }) => nearest(columns.steps, step));
+  const marked = closest(cursorStep());
+  yAxis(context, area, y);
+  xAxis(context, area, x);
+  clipped(context, area, () => {
+    for (const [n, snapshots] of all.entries()) {
+      const { steps, nonfinite } = snapshots.columns;
+      for (let i = 0; i < snapshots.rows; i++) {
+        const [ridge, base] = [outline(snapshots, i, x), y.at(steps[i])];
+        const stroke = i === marked[n] && all.length === 1 ? color("text") : runColor(snapshots.source.run);
+        const gain = rise / (ridge.peak || 1);
+        if (all.length === 1) drawOutline(context, ridge, base, gain, color("background"), 0.8, true);
+        drawOutline(context, ridge, base, gain, stroke, all.length > 1 ? 0.05 : 0.18, true);
+        context.fillStyle = color("nonfinite");
+        if (nonfinite[i] > 0) context.fillRect(area.right - 4, base - 4, 5, 4);
+      }
+    }
+  });
+  drawFloat16(context, area, x, "x");
+  return {
+    area,
+    stops: all[0].columns.steps,
+    remark: all.length === 1 ? headline(all[0], marked[0]) : "",
+    tip: (_, at) => statisticsTip(all, closest(y.invert(at))),
+    table: () => tableOf(all),
+    click(_, at) {
+      moveCursor(all[0].columns.steps[closest(y.invert(at))[0]]);
+      return true;
+    },
+  };
+}
+
+/** @param {Snapshots[]} all @param {import("./drawing.js").Area} area */
+function scaleFor(all, area) {
+  const spanOf = (/** @type {string} */ name) => range(all.map(({ columns }) => columns[name]));
+  return tensorScale(spanOf("bulk"), spanOf("edges"), area.left, area.right);
+}
+
+/** @param {Snapshots} snapshots @param {number} i @returns {Bin[]} */
+function binsOf({ rows, columns: { edges, counts, bulk } }, i) {
+  const width = counts.length / rows;
+  const bins = Array.from({ length: width }, (_, j) => {
+    const [low, high] = edges.subarray(i * (width + 1) + j);
+    return { low, high, count: counts[i * width + j], tail: high <= bulk[2 * i] || low >= bulk[2 * i + 1] };
+  });
+  return bins.filter((bin) => !Number.isNaN(bin.high));
+}
+
+/** Heights are shares of the elements for each pixel; bins narrower than two pixels are joined.
+ * @param {Snapshots} snapshots @param {number} i @param {import("./scales.js").Scale} x @returns {Outline} */
+function outline(snapshots, i, x) {
+  const bins = binsOf(snapshots, i);
+  const total = bins.reduce((sum, bin) => sum + bin.count, 0) || 1;
+  const tails = bins.filter((bin) => bin.tail && bin.count);
+  const bulk = bins.filter((bin) => !bin.tail);
+  const bars = [];
+  let [left, count] = [x.at(bulk[0]?.low), 0];
+  for (const [j, bin] of bulk.entries()) {
+    count += bin.count;
+    if (x.at(bin.high) - left < 2 && j < bulk.length - 1) continue;
+    const right = Math.max(x.at(bin.high), left + 2);
+    bars.push([left, right, count / total / (right - left)]);
+    [left, count] = [right, 0];
+  }
+  // A tail's bin is marked at its outer edge, so that the last mark is the extreme itself.
+  const outer = (/** @type {Bin} */ bin) =>
+    x.at(bin.high <= snapshots.columns.bulk[2 * i] ? bin.low : bin.high);
+  return { bars, tails: tails.map(outer), peak: Math.max(0, ...bars.map((bar) => bar[2])) };
+}
+
+/** @param {CanvasRenderingContext2D} context @param {Outline} shape @param {number} base @param {number} gain
+ * @param {string} stroke @param {number} alpha */
+function drawOutline(context, { bars, tails }, base, gain, stroke, alpha, smooth = false) {
+  Object.assign(context, { fillStyle: stroke, strokeStyle: stroke, lineWidth: 1 });
+  for (const at of tails) context.fillRect(at - 0.75, base - (smooth ? 3 : 7), 1.5, smooth ? 3 : 7);
+  if (!bars.length) return;
+  context.beginPath();
+  context.moveTo(bars[0][0], base);
+  for (const [left, right, height] of bars) {
+    for (const at of smooth ? [(left + right) / 2] : [left, right]) context.lineTo(at, base - height * gain);
+  }
+  context.lineTo(bars[bars.length - 1][1], base);
+  context.globalAlpha = alpha;
+  context.fill();
+  context.globalAlpha = 1;
+  context.stroke();
+}
+
+/** @param {Snapshots[]} all */
+function tableOf(all) {
+  const prefix = isLog() ? "log2_abs_" : "";
+  const rows = all.flatMap((snapshots) => {
+    const { run, path, kind } = snapshots.source;
+    return Array.from(snapshots.columns.steps).flatMap((step, i) =>
+      binsOf(snapshots, i).map((bin) => [run, path, kind, step, bin.low, bin.high, bin.count]),
+    );
+  });
+  return [["run", "path", "kind", "step", `${prefix}low`, `${prefix}high`, "count"], ...rows];
+}

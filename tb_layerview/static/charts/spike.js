@@ -1,0 +1,101 @@
+// A captured spike: each layer's gradient norm on the steps around it.
+
+import { goTo } from "../actions.js";
+import { h } from "../dom.js";
+import { exact, number, whole } from "../model/format.js";
+import { nearest } from "../model/sorted.js";
+import { enlarge } from "./chart.js";
+import { label, line, rule, xAxis } from "./drawing.js";
+import { drawCells, drawLegend, drawRowNames, LEGEND_HEIGHT, rowAt, shadesFor } from "./heat.js";
+import { color, runColor } from "./palette.js";
+import { counting, linear, padded, range } from "./scales.js";
+
+const LOSS_HEIGHT = 64;
+
+/** @param {import("../model/run.js").Run} run @param {number} step */
+export function openSpike(run, step) {
+  const { cause, value, baseline, epoch, batch } = run.marks("Spike").find((mark) => mark.step === step);
+  const where =
+    epoch === undefined || batch === undefined ? "" : ` Epoch index ${epoch}, batch index ${batch}.`;
+  const jump = `The ${cause.replace("_", " ")} jumped from about ${number(baseline)} to ${number(value)}.${where}`;
+  const dialog = enlarge(
+    {
+      kind: "spike",
+      title: `Spike at step ${whole(step)} of ${run.name}`,
+      caption: () => ["Gradient norm of each layer; a click goes to that layer"],
+      height: 0,
+      paint: (plot) =>
+        paint(plot, run.name, step, (path, at) => {
+          dialog.close();
+          goTo(path, at, run.name);
+        }),
+    },
+    h("p", {}, jump),
+  );
+}
+
+/**
+ * @param {import("./chart.js").Plot} plot @param {string} run @param {number} step
+ * @param {(path: string, step: number) => void} open
+ * @returns {import("./chart.js").Painted | string}
+ */
+function paint(plot, run, step, open) {
+  const frame = plot.read("spike", { run, step });
+  if (!frame?.rows) return "The steps around this spike were not recorded.";
+  const { context } = plot;
+  const { steps, losses, norms } = frame.columns;
+  /** @type {string[]} */
+  const paths = frame.meta.paths;
+  const area = {
+    left: 190,
+    right: plot.width - 8,
+    top: LOSS_HEIGHT + 8,
+    bottom: plot.height - 18 - LEGEND_HEIGHT,
+  };
+  const x = counting(padded([steps[0], steps[frame.rows - 1]], 0), area.left, area.right);
+  const value = (/** @type {number} */ row, /** @type {number} */ column) =>
+    norms[column * paths.length + row];
+  const shades = shadesFor([norms], "log");
+  drawCells(context, area, { steps, rows: paths.length, value }, x.at, shades);
+  drawRowNames(context, area, paths);
+  xAxis(context, area, x);
+  drawLegend(context, area, shades);
+
+  const y = linear(padded(range([losses])), LOSS_HEIGHT, 4);
+  label(context, "loss", area.left - 7, LOSS_HEIGHT / 2, "right", color("text"));
+  rule(context, [x.at(step), 0, x.at(step), area.top], color("warning"), [3, 2]);
+  line(
+    context,
+    frame.rows,
+    (i) => x.at(steps[i]),
+    (i) => y.at(losses[i]),
+    { stroke: runColor(run), dots: true },
+  );
+
+  const cellAt = (/** @type {number} */ at, /** @type {number} */ height) =>
+    /** @type {const} */ ([rowAt(area, paths.length, height), nearest(steps, x.invert(at))]);
+  return {
+    area,
+    steps: { at: x.at, invert: x.invert },
+    stops: steps,
+    rows: paths.length,
+    remark: frame.meta.steepest === null ? "" : `largest rise: ${frame.meta.steepest}`,
+    table: () => [
+      ["step", "loss", ...paths],
+      ...Array.from(steps, (_, i) => [steps[i], losses[i], ...paths.map((_, row) => value(row, i))]),
+    ],
+    tip(at, height) {
+      const [row, i] = cellAt(at, height);
+      const layer = row === undefined ? [] : [{ name: paths[row], value: exact(value(row, i)) }];
+      return {
+        title: `Step ${whole(steps[i])}`,
+        rows: [{ name: "loss", value: exact(losses[i]) }, ...layer],
+      };
+    },
+    click(at, height) {
+      const [row, i] = cellAt(at, height);
+      if (row !== undefined) open(paths[row], steps[i]);
+      return true;
+    },
+  };
+}

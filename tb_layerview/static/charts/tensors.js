@@ -1,0 +1,114 @@
+// What the three ways of drawing a tensor have in common: its value axis and its exact statistics.
+
+import { exact, percent, whole } from "../model/format.js";
+import { state } from "../state.js";
+import { label, rule } from "./drawing.js";
+import { color, runColor } from "./palette.js";
+import { decadeTicks, linear, padded, withTails } from "./scales.js";
+
+/**
+ * @typedef {{run: string, path: string, kind: string, split: string}} Source one run's series
+ * @typedef {{source: Source, rows: number, meta: any, columns: Record<string, Float64Array>}} Snapshots
+ */
+
+// In powers of two, as the magnitude axis is.
+const FLOAT16 = [
+  { at: -24, name: "float16 zero" },
+  { at: -14, name: "float16 subnormal" },
+  { at: Math.log2(65504), name: "float16 max" },
+];
+const LOG10_2 = Math.log10(2);
+
+export const isLog = () => state.axis === "log";
+
+/** @param {import("./chart.js").Plot} plot @param {string} route @param {Source[]} sources
+ * @param {object} params @param {object} window @returns {Snapshots[]} */
+export function readSnapshots(plot, route, sources, params, window) {
+  return sources.flatMap((source) => {
+    const frame = plot.read(route, { ...source, ...params, log: isLog() }, window);
+    return frame?.rows ? [{ ...frame, source }] : [];
+  });
+}
+
+/** The scale of a tensor's values, or of their log2 magnitudes.
+ * @param {number[]} bulk @param {number[]} extremes @param {number} from @param {number} to
+ * @returns {import("./scales.js").Scale} */
+export function tensorScale(bulk, extremes, from, to) {
+  if (!isLog()) return withTails(bulk, extremes, from, to);
+  const [least, most] = extremes[0] <= extremes[1] ? extremes : [-14, 0];
+  // One of float16's limits is always on view.
+  const span = padded([Math.min(least, -14), Math.max(most, -24)], 0.05);
+  return {
+    ...linear(span, from, to),
+    ticks: (count) =>
+      decadeTicks(
+        span.map((power) => power * LOG10_2),
+        count,
+      ).map((tick) => ({ ...tick, value: Math.log2(tick.value) })),
+  };
+}
+
+/** @param {CanvasRenderingContext2D} context @param {import("./drawing.js").Area} area
+ * @param {import("./scales.js").Scale} scale @param {"x" | "y"} axis */
+export function drawFloat16(context, area, scale, axis) {
+  for (const [i, limit] of (isLog() ? FLOAT16 : []).entries()) {
+    const at = scale.at(limit.at);
+    if (axis === "y" ? at < area.top || at > area.bottom : at < area.left || at > area.right) continue;
+    rule(
+      context,
+      axis === "y" ? [area.left, at, area.right, at] : [at, area.top, at, area.bottom],
+      color("warning"),
+      [3, 3],
+    );
+    const flip = axis === "y" || at + 90 > area.right;
+    const [x, y] =
+      axis === "y" ? [area.right, Math.max(at - 6, area.top + 4)] : [at, area.top + 4 + (i % 2) * 11];
+    label(context, limit.name, x + (flip ? -3 : 3), y, flip ? "right" : "left", color("warning"));
+  }
+}
+
+/** The exact statistics of snapshot `indices[i]` of each of `all`.
+ * @param {Snapshots[]} all @param {number[]} indices @returns {import("./chart.js").Tip} */
+export function statisticsTip(all, indices) {
+  const notes = all.some(({ meta }) => meta.estimated)
+    ? ["The shape is estimated, from a sample or from bins."]
+    : [];
+  const figures = all.map(({ columns }, n) => figuresOf(columns, indices[n]));
+  const title = `Step ${whole(all[0].columns.steps[indices[0]])}`;
+  if (all.length === 1) return { title, notes, rows: figures[0] };
+  const rows = all.flatMap(({ source, columns }, n) => [
+    { name: source.run, color: runColor(source.run), value: `step ${whole(columns.steps[indices[n]])}` },
+    ...figures[n].slice(0, all.length > 3 ? 2 : 6),
+  ]);
+  return { title, notes, rows };
+}
+
+/** @param {Snapshots["columns"]} columns @param {number} i */
+function figuresOf(columns, i) {
+  const plain = (/** @type {string} */ name) => ({ name, value: exact(columns[name][i]) });
+  const share = (/** @type {string} */ name, /** @type {string} */ key, of = "size") =>
+    columns[key][i] >= 0
+      ? [{ name, value: `${whole(columns[key][i])} (${percent(columns[key][i] / (columns[of][i] || 1))})` }]
+      : [];
+  return [
+    ...["mean", "std", "min", "max"].map(plain),
+    ...share("zeros", "zeros"),
+    ...share("NaN or Inf", "nonfinite"),
+    ...share("dead units", "dead", "units"),
+    ...share("saturated units", "saturated", "units"),
+    { name: "elements", value: whole(columns.size[i]) },
+    ...(columns.drift[i] >= 0
+      ? [{ name: "distance from step 0, sampled", value: exact(columns.drift[i]) }]
+      : []),
+  ];
+}
+
+/** The one figure of a snapshot that goes in the caption. @param {Snapshots} snapshots @param {number} i */
+export function headline({ columns: { size, zeros, nonfinite, dead, saturated, units, std } }, i) {
+  if (nonfinite[i] > 0) return `${percent(nonfinite[i] / size[i])} NaN/Inf`;
+  if (!size[i]) return "empty";
+  if (dead[i] > 0) return `${percent(dead[i] / units[i])} dead`;
+  if (saturated[i] > 0) return `${percent(saturated[i] / units[i])} saturated`;
+  if (zeros[i] === size[i]) return "all zero";
+  return Number.isNaN(std[i]) ? "" : `std ${exact(Number(std[i].toPrecision(2)))}`;
+}

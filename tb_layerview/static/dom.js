@@ -1,0 +1,108 @@
+// Elements and controls. Strings always become text nodes, so a name can never be markup.
+
+import { state, update, watch } from "./state.js";
+
+/** @typedef {Node | string | null | undefined | false} Child */
+
+/**
+ * An element. A function among the `attributes` listens to the event of that name.
+ * @template {keyof HTMLElementTagNameMap} Tag
+ * @param {Tag} tag
+ * @param {Record<string, string | number | boolean | undefined | ((event: any) => unknown)>} [attributes]
+ * @param {Child[]} children
+ */
+export function h(tag, attributes = {}, ...children) {
+  const element = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (typeof value === "function") element.addEventListener(name, value);
+    else if (value !== undefined && value !== false)
+      element.setAttribute(name, value === true ? "" : `${value}`);
+  }
+  fill(element, ...children);
+  return element;
+}
+
+/** @param {Element} element @param {Child[]} children */
+export function fill(element, ...children) {
+  element.replaceChildren(.../** @type {(Node | string)[]} */ (children.filter(Boolean)));
+}
+
+/** A titled part of the page. @param {string} title @param {Child[]} controls @param {Child[]} content */
+export function panel(title, controls, ...content) {
+  const header = h("div", { class: "panel-header" }, h("h2", {}, title), ...controls);
+  return h("section", { class: "panel", "aria-label": title }, header, ...content);
+}
+
+/**
+ * Buttons of which one is pressed, bound to a key of the state.
+ * @param {import("./state.js").Key} key @param {string} label @param {Record<string, string>} options
+ */
+export function choice(key, label, options) {
+  const buttons = Object.entries(options).map(([value, text]) =>
+    h("button", { value, click: () => update({ [key]: value }) }, text),
+  );
+  watch([key], () => {
+    for (const button of buttons) button.setAttribute("aria-pressed", `${button.value === state[key]}`);
+  });
+  return h("div", { class: "choice", role: "group", "aria-label": label }, ...buttons);
+}
+
+/** A button that switches a boolean of the state. @param {import("./state.js").Key} key @param {string} text */
+export function toggle(key, text) {
+  const button = h("button", { click: () => update({ [key]: !state[key] }) }, text);
+  watch([key], () => button.setAttribute("aria-pressed", `${state[key]}`));
+  return button;
+}
+
+/** A drop-down list that sets a key of the state. @param {import("./state.js").Key} key @param {string} label */
+export function menu(key, label) {
+  /** @type {HTMLSelectElement} */
+  const element = h("select", { "aria-label": label, change: () => update({ [key]: element.value }) });
+  let listed = "";
+  /** @param {[string, string][]} options values and their texts @param {string} chosen */
+  const offer = (options, chosen) => {
+    // Replacing the options would close the list while someone is choosing.
+    if (listed !== JSON.stringify(options)) {
+      listed = JSON.stringify(options);
+      fill(element, ...options.map(([value, text]) => h("option", { value }, text)));
+    }
+    element.value = chosen;
+  };
+  return { element, offer };
+}
+
+/** @param {Child[]} header @param {Child[][]} rows each headed by its first cell */
+export function table(header, rows) {
+  const row = (/** @type {Child[]} */ [first, ...rest]) =>
+    h("tr", {}, h("th", { scope: "row" }, first), ...rest.map((cell) => h("td", {}, cell)));
+  const head = h("tr", {}, ...header.map((cell) => h("th", { scope: "col" }, cell)));
+  return h("table", {}, h("thead", {}, head), h("tbody", {}, ...rows.map(row)));
+}
+
+/** @param {string} color any CSS colour */
+export function swatch(color) {
+  return h("span", { class: "swatch", style: `background:${color}` });
+}
+
+/** Opens a modal dialog, which is gone once closed. @param {string} title @param {Child[]} content */
+export function openDialog(title, ...content) {
+  const close = h("button", { click: () => dialog.close() }, "Close");
+  /** @type {HTMLDialogElement} */
+  const dialog = h(
+    "dialog",
+    {
+      "aria-label": title,
+      close: () => dialog.remove(),
+      click: (event) => event.target === dialog && dialog.close(),
+    },
+    h(
+      "div",
+      { class: "dialog-body" },
+      h("div", { class: "panel-header" }, h("h2", {}, title), close),
+      ...content,
+    ),
+  );
+  document.body.append(dialog);
+  dialog.showModal();
+  return dialog;
+}

@@ -1,0 +1,69 @@
+// Keeps `state.names`, `state.loaded` and `state.model` in step with the logdir.
+
+import { MAX_RUNS, toggleRun } from "./actions.js";
+import { ask, getJson, OfflineError } from "./api.js";
+import { isHidden, onReload } from "./host.js";
+import { buildModel } from "./model/layers.js";
+import { buildRun } from "./model/run.js";
+import { state, update, watch } from "./state.js";
+
+const POLL_MS = 2000;
+
+/** @typedef {import("./api.js").Frame} Frame */
+/** @type {Map<string, {pulse: Frame, layout: Frame, marks: Frame, run: import("./model/run.js").Run}>} */
+const known = new Map();
+let busy = false;
+let again = false;
+
+export function followRuns() {
+  onReload(refresh);
+  watch(["runs", "live"], refresh);
+  setInterval(() => {
+    if (!busy && (state.live || state.offline) && !isHidden()) refresh();
+  }, POLL_MS);
+}
+
+async function refresh() {
+  again = busy;
+  if (busy) return;
+  busy = true;
+  try {
+    await readSelected();
+  } catch (error) {
+    if (!(error instanceof OfflineError)) update({ problems: [/** @type {Error} */ (error).message] });
+  }
+  busy = false;
+  if (again) refresh();
+}
+
+async function readSelected() {
+  /** @type {string[]} */
+  const names = await getJson("runs");
+  update({ names, offline: false });
+  // Numbered and dated names put the newest run last.
+  if (!state.runs.length && names.length) return toggleRun(names[names.length - 1]);
+
+  const selected = state.runs.slice(0, MAX_RUNS);
+  const results = await Promise.allSettled(selected.map(readRun));
+  if (state.offline || again) return;
+  for (const name of known.keys()) if (!selected.includes(name)) known.delete(name);
+  const loaded = results.flatMap((result) => (result.status === "fulfilled" ? [result.value] : []));
+  const problems = results.flatMap((result) => (result.status === "rejected" ? [result.reason.message] : []));
+  const before = state.loaded;
+  const reshaped =
+    loaded.length !== before.length || loaded.some((run, i) => run.layout !== before[i].layout);
+  update({ loaded, problems, model: reshaped ? buildModel(loaded) : state.model });
+}
+
+/** @param {string} name */
+async function readRun(name) {
+  const old = known.get(name);
+  const get = (/** @type {"pulse" | "layout" | "marks"} */ route) =>
+    /** @type {Promise<Frame>} */ (ask(route, { run: name }, old?.[route]));
+  const pulse = await get("pulse");
+  if (pulse === old?.pulse) return old.run;
+  const [layout, marks] = await Promise.all([get("layout"), get("marks")]);
+  const run = buildRun(name, pulse, layout, marks);
+  known.set(name, { pulse, layout, marks, run });
+  return run;
+}

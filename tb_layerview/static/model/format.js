@@ -1,0 +1,39 @@
+// Numbers as text.
+
+const GROUPED = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
+const COMPACT = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 3 });
+
+export const whole = (/** @type {number} */ value) => GROUPED.format(value);
+export const compact = (/** @type {number} */ value) => COMPACT.format(value);
+
+/** @param {number} value @param {number} digits significant ones */
+export function number(value, digits = 3) {
+  if (!Number.isFinite(value)) return `${value}`.replace("Infinity", "Inf");
+  const size = Math.abs(value);
+  const rounded = Number(value.toPrecision(digits));
+  const plain = size === 0 || (size >= 1e-3 && size < 1e5);
+  return plain ? `${rounded}` : rounded.toExponential().replace("e+", "e");
+}
+
+/** A statistic in full; NaN means that the log lacks it. @param {number} value */
+export const exact = (value) => (Number.isNaN(value) ? "–" : number(value, 6));
+
+/** @param {number} share */
+export const percent = (share) => `${number(share * 100, share < 0.1 ? 2 : 3)}%`;
+
+/** @param {number} count @param {string} noun */
+export const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+/** @param {(number | null)[]} shape */
+export const shapeText = (shape) => `(${shape.map((size) => size ?? "None").join(", ")})`;
+
+/** @param {(string | number)[][]} rows */
+export function csv(rows) {
+  const cell = (/** @type {string | number} */ value) => {
+    if (typeof value === "number") return `${value}`;
+    // A spreadsheet would run text that starts like a formula.
+    const text = /^[=+\-@\t\r]/.test(value) ? `'${value}` : value;
+    return /[",\r\n]/.test(text) ? `"${text.replaceAll('"', '""')}"` : text;
+  };
+  return rows.map((row) => `${row.map(cell).join(",")}\r\n`).join("");
+}

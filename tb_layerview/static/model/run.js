@@ -1,0 +1,67 @@
+// A run as the tab knows it, from the answers of `_tab/pulse`, `_tab/layout` and `_tab/marks`.
+
+/**
+ * @typedef {object} RunNode A node of one run's tree; absent fields are unknown.
+ * @property {string} path
+ * @property {string} role "layer", "weight" or "output"
+ * @property {string} [type]
+ * @property {number} [params]
+ * @property {boolean} [trainable]
+ * @property {(number | null)[]} [shape]
+ * @property {string} [activation]
+ * @property {string} [variety]
+ * @property {string} [same_as]
+ * @property {[string, string][]} [series] the kinds and splits recorded under this path
+ *
+ * @typedef {{name: string, split: string, view: string}} ScalarKey
+ * @typedef {{nodes: RunNode[], scalars: ScalarKey[], config: Record<string, unknown>}} Layout
+ * @typedef {{reason: string, path?: string, step?: number}} Note
+ *
+ * @typedef {object} Run
+ * @property {string} name
+ * @property {string} revision changes whenever the run has new data
+ * @property {number} first
+ * @property {number} last
+ * @property {number} furthest the last step, superseded points included
+ * @property {number[]} resumes
+ * @property {{share: number, compile_seconds: number} | null} cost
+ * @property {Layout} layout
+ * @property {Note[]} notes
+ * @property {(type: string) => any[]} marks those of one class of `_core/marks.py`, by its name
+ */
+
+/** @typedef {import("../api.js").Frame} Frame */
+
+/** @param {string} name @param {Frame} pulse @param {Frame} layout @param {Frame} marks @returns {Run} */
+export function buildRun(name, pulse, layout, marks) {
+  /** @type {Map<string, any[]>} */
+  const byType = new Map();
+  for (const mark of marks.columns.marks) {
+    if (!byType.has(mark.type)) byType.set(mark.type, []);
+    byType.get(mark.type)?.push(mark);
+  }
+  return {
+    ...pulse.meta,
+    name,
+    layout: layout.meta,
+    notes: marks.meta.notes,
+    marks: (type) => byType.get(type) ?? [],
+  };
+}
+
+/** What happened in a run within `reach` steps of `step`, in words.
+ * @param {Run} run @param {number} step @param {number} reach */
+export function eventsNear(run, step, reach) {
+  const near = (/** @type {{step: number}} */ mark) => Math.abs(mark.step - step) <= reach;
+  const skipped = run.marks("Skipped").filter(near);
+  const gaps = run.marks("Gap").filter((gap) => gap.step - reach <= step && step <= gap.last_step + reach);
+  return [
+    ...run
+      .marks("NonFinite")
+      .filter(near)
+      .map((mark) => mark.text),
+    ...run.resumes.filter((at) => near({ step: at })).map((at) => `Resumed from step ${at}`),
+    ...gaps.map((gap) => `Steps ${gap.step} to ${gap.last_step} are missing: ${gap.reason}`),
+    ...skipped.slice(0, 3).map((mark) => `Loss scaling skipped the update of step ${mark.step}`),
+  ];
+}

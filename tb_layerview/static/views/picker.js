@@ -1,0 +1,72 @@
+// The selected runs, and the list to choose them from.
+
+import { colorSlot, MAX_RUNS, showOnly, toggleRun } from "../actions.js";
+import { fill, h, swatch } from "../dom.js";
+import { state, watch } from "../state.js";
+
+/** @param {string} name */
+export const runSwatch = (name) => swatch(`var(--series-${colorSlot(name)})`);
+
+export function pickerView() {
+  const chips = h("div", { class: "chips" });
+  const search = h("input", {
+    type: "search",
+    placeholder: "Find a run",
+    "aria-label": "Find a run",
+    input: list,
+  });
+  const entries = h("ul");
+  const hint = h("p", { class: "muted" }, `A name shows that run alone. Tick up to ${MAX_RUNS} to compare.`);
+  const popup = h("div", { id: "runs", class: "picker", popover: true }, search, hint, entries);
+
+  function list() {
+    const names = [...new Set([...(state.names ?? []), ...state.runs])];
+    const found = names.filter((name) => name.toLowerCase().includes(search.value.toLowerCase()));
+    fill(entries, ...found.map(entry));
+    tick();
+  }
+
+  /** @param {string} name */
+  function entry(name) {
+    const change = () => {
+      toggleRun(name);
+      tick();
+    };
+    const click = () => {
+      showOnly(name);
+      popup.hidePopover();
+    };
+    const box = h("input", { type: "checkbox", value: name, "aria-label": `Compare ${name}`, change });
+    return h("li", {}, box, h("button", { class: "plain", click }, name));
+  }
+
+  function tick() {
+    for (const box of entries.querySelectorAll("input")) {
+      box.checked = state.runs.includes(box.value);
+      box.disabled = !box.checked && state.runs.length >= MAX_RUNS;
+    }
+  }
+
+  watch(["names"], list);
+  watch(["runs", "colors"], () => {
+    tick();
+    fill(chips, ...state.runs.map(chip));
+  });
+  return h("div", { class: "runs" }, h("button", { popovertarget: "runs" }, "Runs ▾"), popup, chips);
+}
+
+/** @param {string} name */
+function chip(name) {
+  const remove = h(
+    "button",
+    { class: "plain", "aria-label": `Remove ${name}`, click: () => toggleRun(name) },
+    "×",
+  );
+  return h(
+    "span",
+    { class: "chip", title: name },
+    runSwatch(name),
+    h("span", {}, name),
+    state.runs.length > 1 && remove,
+  );
+}

@@ -1,0 +1,185 @@
+// A section for each layer: a row for each weight, a column for each kind.
+
+import { goTo, navigation } from "../actions.js";
+import { paintBands } from "../charts/bands.js";
+import { chart } from "../charts/chart.js";
+import { paintHistogram, paintRidges } from "../charts/shapes.js";
+import { choice, fill, h, panel } from "../dom.js";
+import { counted, shapeText } from "../model/format.js";
+import { filtered, isWithin, KINDS, splitFor } from "../model/layers.js";
+import { state, watch } from "../state.js";
+import { absentAt, absentKind, statedReason } from "./reasons.js";
+
+/** @typedef {import("../model/layers.js").ModelNode} ModelNode */
+/** @typedef {{node: ModelNode, kind: string} | undefined} Cell */
+
+const CHART_HEIGHT = 104;
+// As style.css lays them out. A section has its full height before it is filled, so scrolling is steady.
+const ROW_HEIGHT = CHART_HEIGHT + 24;
+const HEADING_HEIGHT = 34;
+
+const PAINTERS = new Map([
+  ["ridges", paintRidges],
+  ["histogram", paintHistogram],
+]);
+const GUIDES = new Map([
+  ["bands", "Median, 25–75%, 5–95% and 1–99%; thin lines are the extremes"],
+  ["ridges", "Steps run down; ticks mark the tails"],
+  ["histogram", "At the cursor, with the first snapshot in grey; ticks mark the tails"],
+]);
+
+export function sectionsView() {
+  const guide = h("span", { class: "end muted" });
+  const reasons = h("div", { class: "muted reasons" });
+  const list = h("div");
+  const controls = [
+    choice("draw", "Drawing", { bands: "Bands", ridges: "Ridgelines", histogram: "Histogram" }),
+    choice("axis", "Value axis", { linear: "Linear", log: "Log magnitude" }),
+    guide,
+  ];
+  const element = panel("Sections", controls, reasons, list);
+  element.classList.add("sections");
+  /** @type {Map<Element, () => import("../dom.js").Child[]>} */
+  let contents = new Map();
+  const nearScreen = new IntersectionObserver(
+    (entries) => {
+      for (const { target, isIntersecting } of entries) {
+        if (isIntersecting) fill(target, ...(contents.get(target)?.() ?? []));
+        else if (target.firstChild && !target.contains(document.activeElement)) fill(target);
+      }
+    },
+    { root: document, rootMargin: "500px" },
+  );
+  const sections = () => /** @type {HTMLElement[]} */ ([...contents.keys()]);
+  const markCurrent = () => {
+    for (const section of sections())
+      section.classList.toggle("current", !!state.layer && section.dataset.layer === state.layer);
+  };
+  const reveal = () =>
+    sections()
+      .find((section) => isWithin(section.dataset.layer ?? "", state.layer))
+      ?.scrollIntoView();
+  let revealed = false;
+
+  watch(["draw", "loaded"], () => {
+    const overlaid = state.loaded.length > 1 && state.draw !== "ridges";
+    const several =
+      state.draw === "bands" ? "Median, 25–75% and 5–95%; thin lines are the extremes" : "At the cursor";
+    guide.textContent = overlaid ? several : (GUIDES.get(state.draw) ?? "");
+    const lacking = KINDS.filter((kind) => !state.model.root.kinds.has(kind));
+    const unexplained = lacking.filter((kind) => !statedReason(kind, ""));
+    const texts = lacking.filter((kind) => !unexplained.includes(kind)).map(absentKind);
+    if (unexplained.length) texts.push(`Not in this log: ${unexplained.join(", ")}.`);
+    fill(reasons, ...texts.map((text) => h("p", {}, text)));
+  });
+  watch(["model", "scope", "filter", "split"], () => {
+    const { model } = state;
+    const kinds = KINDS.filter((kind) => model.root.kinds.has(kind));
+    const { matching } = filtered(model, state.filter);
+    const scope = model.find(state.scope)?.path ?? "";
+    const columns = kinds.length === 1 ? 3 : kinds.length;
+    element.hidden = !kinds.length;
+    list.style.setProperty("--columns", `${columns}`);
+    nearScreen.disconnect();
+    contents = new Map();
+    for (const layer of [model.root, ...model.nodes]) {
+      const cells =
+        layer.role === "layer" && isWithin(layer.path, scope) ? cellsOf(layer, kinds, matching) : [];
+      if (!cells.length) continue;
+      const height = HEADING_HEIGHT + Math.ceil(cells.length / columns) * ROW_HEIGHT;
+      const section = h("section", { "data-layer": layer.path, style: `min-height:${height}px` });
+      contents.set(section, () => [heading(layer), h("div", { class: "cells" }, ...cells.map(cell))]);
+      nearScreen.observe(section);
+    }
+    fill(
+      list,
+      ...contents.keys(),
+      !contents.size &&
+        h(
+          "p",
+          { class: "muted" },
+          "Nothing was recorded for the layers within the selection and the filter.",
+        ),
+    );
+    markCurrent();
+    // A link that names a layer opens at it.
+    if (!revealed && contents.size && state.layer) requestAnimationFrame(reveal);
+    revealed ||= contents.size > 0;
+  });
+  watch(["layer"], markCurrent);
+  navigation.addEventListener("reveal", reveal);
+  return element;
+}
+
+/** @param {ModelNode} node @param {string} kind */
+function sourcesOf(node, kind) {
+  return [...node.inRun].flatMap(([run, { path, series = [] }]) => {
+    const split = splitFor(state.model, run, kind, state.split);
+    return series.some((key) => key[0] === kind && key[1] === split) ? [{ run, path, kind, split }] : [];
+  });
+}
+
+/** Row by row. A layer's outputs go down the activations column, beside its weights.
+ * @param {ModelNode} layer @param {string[]} kinds @param {Set<string>} matching @returns {Cell[]} */
+function cellsOf(layer, kinds, matching) {
+  const own = [layer, ...layer.children.filter((child) => child.role !== "layer")].filter((node) =>
+    matching.has(node.path),
+  );
+  const has = (/** @type {ModelNode} */ node, /** @type {string} */ kind) => sourcesOf(node, kind).length > 0;
+  const outputs = own.filter((node) => has(node, "activations"));
+  const weights = own.filter(
+    (node) =>
+      (node.same_as && node !== layer) || kinds.some((kind) => kind !== "activations" && has(node, kind)),
+  );
+  if (!outputs.length && weights.length && statedReason("activations", layer.path) && layer.path)
+    outputs.push(layer);
+  return Array.from({ length: Math.max(weights.length, outputs.length) }).flatMap((_, row) =>
+    kinds.map((kind) => {
+      const node = (kind === "activations" ? outputs : weights)[row];
+      return node && { node, kind };
+    }),
+  );
+}
+
+/** @param {ModelNode} layer */
+function heading(layer) {
+  const facts = [
+    layer.type,
+    layer.activation !== "linear" && layer.activation,
+    !!layer.params && counted(layer.params, "param"),
+    layer.shape && shapeText(layer.shape),
+    layer.trainable === false && !!layer.params && "frozen",
+  ];
+  const parents = layer.parent && h("span", { class: "muted" }, `${layer.parent.replaceAll("/", " / ")} / `);
+  const title = h("h3", { title: layer.path }, parents, layer.name || "Top level");
+  return h(
+    "div",
+    { class: "heading" },
+    title,
+    h("span", { class: "muted" }, facts.filter(Boolean).join(" · ")),
+  );
+}
+
+/** @param {Cell} content */
+function cell(content) {
+  if (!content) return h("div");
+  const { node, kind } = content;
+  const sources = sourcesOf(node, kind);
+  if (!sources.length && node.same_as) {
+    const link = h("button", { class: "link", click: () => goTo(node.same_as ?? null, null) }, node.same_as);
+    return kind === "weights"
+      ? h("p", { class: "absent" }, h("span", {}, `${node.name} is tied to `, link))
+      : h("div");
+  }
+  if (!sources.length) return h("p", { class: "absent" }, absentAt(node, kind));
+  const split = sources[0].split === "train" ? "" : `, ${sources[0].split}`;
+  const shape = kind === "weights" && node.shape?.length ? ` ${node.shape.join("×")}` : "";
+  return chart({
+    kind,
+    title: `${node.path} ${kind}${split}`,
+    caption: () => [h("b", {}, node.role === "layer" ? "output" : node.name), `${kind}${split}${shape}`],
+    height: CHART_HEIGHT,
+    watch: ["draw", "axis", "step"],
+    paint: (plot) => (PAINTERS.get(state.draw) ?? paintBands)(plot, sources),
+  });
+}
