@@ -145,7 +145,7 @@ export function nonFiniteTicks(context, area, counts, x) {
 }
 
 /**
- * A run's gaps, resumes and first NaN; with `detailed`, also their names and its skipped steps.
+ * A run's gaps and resumes; with `detailed`, also their names, its first NaN and its skipped steps.
  * @param {Context} context @param {Area} area @param {import("../model/run.js").Run} run
  * @param {(step: number) => number} x
  */
@@ -159,9 +159,8 @@ export function runMarks(context, area, run, x, detailed = false) {
   };
   for (const gap of run.marks("Gap")) {
     const [from, to] = [x(gap.step), x(gap.last_step)];
-    Object.assign(context, { fillStyle: color("gap"), globalAlpha: 0.85 });
-    context.fillRect(from, area.top, Math.max(to - from, 2), area.bottom - area.top);
-    context.globalAlpha = 1;
+    context.fillStyle = hatching(context);
+    context.fillRect(from, area.top, Math.max(to - from, 3), area.bottom - area.top);
     name("gap", from);
   }
   free = area.left;
@@ -169,14 +168,23 @@ export function runMarks(context, area, run, x, detailed = false) {
     rule(context, [x(step), area.top, x(step), area.bottom], color("muted"), [4, 3]);
     name("resumed", x(step));
   }
+  if (!detailed) return;
   free = area.left;
   for (const { step } of run.marks("NonFinite")) {
     rule(context, [x(step), area.top, x(step), area.bottom], color("nonfinite"), [4, 3]);
     name("NaN/Inf", x(step), color("nonfinite"));
   }
   context.fillStyle = color("warning");
-  for (const { step } of detailed ? run.marks("Skipped") : [])
-    context.fillRect(x(step) - 1, area.bottom - 6, 2, 6);
+  for (const { step } of run.marks("Skipped")) context.fillRect(x(step) - 1, area.bottom - 6, 2, 6);
+}
+
+/** Stripes, through which whatever data a gap has left stays visible. @param {Context} context */
+function hatching(context) {
+  const tile = new OffscreenCanvas(5, 5);
+  const pen = /** @type {OffscreenCanvasRenderingContext2D} */ (tile.getContext("2d"));
+  pen.fillStyle = color("superseded");
+  for (let i = 0; i < 5; i++) pen.fillRect(i, 4 - i, 1, 1);
+  return context.createPattern(tile, "repeat") ?? pen.fillStyle;
 }
 
 /** The runs of indices at which `value` is finite. @param {number} count @param {Coordinate} value */

@@ -25,7 +25,9 @@ export function shadesFor(values, type) {
     const most = low <= high ? Math.max(high, 1 / low, 1.25) : 2;
     return { scale: logarithmic([1 / most, most], 0, 255, 0), ramp: DIVERGING, zeroApart: true };
   }
-  const span = low < high ? [low, high] : low === high ? [low / 2, low * 2] : [1, 10];
+  // At least a decade, so that noise does not look like an event.
+  const widen = Math.sqrt(Math.max((10 * low) / high, 1));
+  const span = low <= high ? [low / widen, high * widen] : [1, 10];
   return { scale: logarithmic(span, 0, 255, 0), ramp: SEQUENTIAL, zeroApart: true };
 }
 

@@ -101,7 +101,7 @@ function row(name, spikes) {
       h(
         "span",
         { class: "key" },
-        h("i", { style: `border-top:2px ${dashed ? "dashed" : "solid"} ${stroke}` }),
+        h("i", { style: `border-top:2px ${dashed ? "dotted" : "solid"} ${stroke}` }),
         text,
       );
     const caption = () => [
