@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import functools
 import math
 import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -94,12 +94,12 @@ class HostPiece:
         if len(starts) == 1:
             return stretch(0)
         # NumPy's loops release the GIL, and training waits for the result anyway.
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
-            try:
+        try:
+            with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
                 parts = pool.map(stretch, starts)
-            except RuntimeError:  # No thread can be started once the interpreter is shutting down.
-                parts = map(stretch, starts)
-            return tally.merge(list(parts))
+        except RuntimeError:  # Pools refuse work once the main thread has ended.
+            parts = map(stretch, starts)
+        return tally.merge(list(parts))
 
     def _chunks(self, span: range, dtype: np.dtype[Any]) -> Iterator[NDArray[Any]]:
         array = self.array.T if self.array.flags.f_contiguous else self.array

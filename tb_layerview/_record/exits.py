@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import importlib
 import multiprocessing
 import multiprocessing.util
 import os
@@ -30,6 +31,7 @@ def close_at_exit(item: Closable) -> None:
         atexit.register(_close_all)
         # Remote drivers look up host names on a thread pool, and pools stop before atexit's turn.
         with contextlib.suppress(AttributeError, RuntimeError):
+            importlib.import_module("concurrent.futures.thread")  # Later hooks run first.
             threading._register_atexit(_flush_all)  # type: ignore[attr-defined]
         if multiprocessing.parent_process() is not None:
             # A child of multiprocessing ends without running atexit's functions.

@@ -71,6 +71,8 @@ class Writer:
         self._failure: str | None = None
         self._attempts = 0
         self._gap: Gap | None = None
+        self._waiting_since = 0.0
+        """When the oldest entry was queued or, after a failure, when the last attempt ended."""
         self._steps = (0, 0)
         """The first and the latest step that reached the sink."""
 
@@ -81,10 +83,13 @@ class Writer:
         with self._changed:
             full = self._bytes + size > QUEUE_BYTES and rank != Rank.ESSENTIAL
             if not full or self._make_room(size, rank, step):
+                if not self._queue:
+                    self._waiting_since = time.monotonic()
                 self._queue.append(_Entry(work, size, rank, step))
                 self._bytes += size
                 self._snapshots += rank == Rank.SNAPSHOT
-                if urgent or self._thread is None or (self._bytes > _BATCH_BYTES and not self._urgent):
+                idle = len(self._queue) == 1 or self._thread is None
+                if urgent or idle or (self._bytes > _BATCH_BYTES and not self._urgent):
                     self._wake(urgent or self._bytes > _BATCH_BYTES)
         self._guard.deliver()
 
@@ -166,7 +171,8 @@ class Writer:
             if not self._has_work() or (self._closing and self._failure and not self._urgent):
                 self._thread = None
                 return False
-            self._changed.wait_for(lambda: self._urgent, self._pace.interval)
+            remaining = self._waiting_since + self._pace.interval - time.monotonic()
+            self._changed.wait_for(lambda: self._urgent, remaining)
             return True
 
     def _write_batch(self) -> None:
@@ -191,6 +197,7 @@ class Writer:
             self._failure = cause_of(outcome.error) if outcome.error else None
             if self._failure:
                 self._warn(self._failure)
+                self._waiting_since = time.monotonic()
             self._urgent = not self._failure and (
                 self._urgent or (size >= _BATCH_BYTES and bool(self._queue))
             )

@@ -173,7 +173,6 @@ def test_a_stored_histogram_takes_under_600_bytes(tmp_path):
     rng = np.random.default_rng(7)
     with lv.Recorder(tmp_path) as rec:
         for step in range(10):
-            rec.log_tensors(
-                {f"w{i}": normal(rng, 2 ** (6 + i % 10)) for i in range(50)}, kind="updates", step=step
-            )
+            tensors = {f"w{i}": normal(rng, 2 ** (6 + i % 10)) for i in range(50)}
+            rec.log_tensors(tensors, kind="updates", step=step)
     assert sum(file.stat().st_size for file in tmp_path.rglob("*tfevents*")) / 500 < 600
