@@ -18,7 +18,7 @@ def runs_in(logdir: str) -> dict[str, Run]:
     runs = read_runs(logdir)
     if not runs:
         raise NoRunError(f"There is no run in {logdir!r}. `tb-layerview doctor LOGDIR` looks for the reason.")
-    if not any(run.splits for run in runs.values()):
+    if not any(run.splits or run.draw_names() for run in runs.values()):
         reasons = [note.reason for run in runs.values() for note in run.notes]
         raise NoRunError(" ".join([f"No run in {logdir!r} holds any readable data.", *reasons[:3]]))
     return runs

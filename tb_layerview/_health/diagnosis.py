@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tb_layerview._core.errors import ArgumentTypeError
-from tb_layerview._health import gradients, learning, losses, non_finite, precision, units, updates
+from tb_layerview._health import gradients, learning, losses, non_finite, precision, samplers, units, updates
 from tb_layerview._health.evidence import Evidence
 from tb_layerview._health.finding import ERROR, SEVERITIES, Finding, fold
 from tb_layerview._runs.log import RunLog
@@ -22,6 +22,9 @@ _RULES = (
     updates.update_too_small,
     losses.loss_spike,
     losses.overfitting,
+    samplers.divergences,
+    samplers.not_mixing,
+    samplers.low_ess,
 )
 
 _STARVED = ("vanishing-gradient", "not-learning", "update-too-small")
@@ -85,6 +88,8 @@ def _steps_ignore_gradient_size(log: RunLog) -> bool:
 def _explains(run: Evidence, cause: Finding, echo: Finding) -> bool:
     if echo.rule not in EXPLAINS[cause.rule]:
         return False
+    if cause.rule == "not-mixing":
+        return True  # Both are verdicts on the whole chains, whenever they first showed.
     if cause.rule == "dead-units" and cause.severity != ERROR:
         return False  # The units that are left still pass a gradient.
     if echo.rule == "not-learning" and echo.path in run.layers and not _has_gradients(run, echo.path):

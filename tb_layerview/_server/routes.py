@@ -16,7 +16,7 @@ from tb_layerview._events.metadata import PLUGIN_NAME
 from tb_layerview._runs.catalog import Catalog
 from tb_layerview._runs.log import RunLog
 from tb_layerview._runs.provider_source import ProviderSource
-from tb_layerview._server import assets, curves, frames, outline, overview, public, tensors
+from tb_layerview._server import assets, curves, findings, frames, outline, overview, public, tensors
 from tb_layerview._server.frames import Frame
 from tb_layerview._server.query import MAX_QUERY_BYTES, Query, RequestError, batch_of
 
@@ -25,6 +25,7 @@ PUBLIC: dict[str, Callable[[Query], object]] = {
     "layers": public.layers,
     "histograms": public.histograms,
     "scalars": public.scalars,
+    "findings": findings.findings,
 }
 """Supported for good. Each returns what `frames.plain` can turn into JSON."""
 

@@ -4,6 +4,7 @@ import { h } from "./dom.js";
 import { followAddress, followTheme } from "./host.js";
 import { followRuns } from "./live.js";
 import { compareView } from "./views/compare.js";
+import { findingsView } from "./views/findings.js";
 import { metricsView } from "./views/metrics.js";
 import { overviewView } from "./views/overview.js";
 import { sectionsView } from "./views/sections.js";
@@ -12,7 +13,7 @@ import { toolbarView } from "./views/toolbar.js";
 import { treeView } from "./views/tree.js";
 
 /** The main column, top to bottom. A view returns its element, and hides it while it has nothing to show. */
-const VIEWS = [statusView, compareView, metricsView, overviewView, sectionsView];
+const VIEWS = [statusView, findingsView, compareView, metricsView, overviewView, sectionsView];
 
 export async function render() {
   document.documentElement.lang = "en";
