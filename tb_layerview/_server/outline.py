@@ -90,6 +90,8 @@ def spike(query: Query) -> Frame:
 
 def _brief(mark: Mark) -> dict[str, Any]:
     fields = {**known_fields(mark), "type": type(mark).__name__}
+    if isinstance(mark, Spike):
+        fields["layers"] = len(mark.paths)
     if isinstance(mark, NonFinite):
         fields["text"] = describe_non_finite(mark)
     return {name: value for name, value in fields.items() if not isinstance(value, tuple)}

@@ -6,7 +6,15 @@ import { state } from "../state.js";
 import { band, clipped, inside, line, nonFiniteTicks, runMarks, xAxis, yAxis } from "./drawing.js";
 import { runColor } from "./palette.js";
 import { counting, range } from "./scales.js";
-import { drawFloat16, headline, isLog, readSnapshots, statisticsTip, tensorScale } from "./tensors.js";
+import {
+  drawFloat16,
+  headline,
+  isLog,
+  nothingIn,
+  readSnapshots,
+  statisticsTip,
+  tensorScale,
+} from "./tensors.js";
 
 const QUANTILES = ["q01", "q05", "q25", "q50", "q75", "q95", "q99"];
 const STATISTICS = ["size", "zeros", "nonfinite", "min", "max", "mean", "std"];
@@ -15,7 +23,7 @@ const STATISTICS = ["size", "zeros", "nonfinite", "min", "max", "mean", "std"];
  * @returns {import("./chart.js").Painted | string} */
 export function paintBands(plot, sources) {
   const all = readSnapshots(plot, "bands", sources, { buckets: plot.large ? 384 : 96 }, zoomWindow());
-  if (!all.length) return "No snapshots yet.";
+  if (nothingIn(all)) return nothingIn(all);
   const { context } = plot;
   const area = inside(plot);
   const x = counting(domain(), area.left, area.right);
@@ -49,7 +57,7 @@ export function paintBands(plot, sources) {
       for (const run of state.loaded) if (run.name === source.run) runMarks(context, area, run, x.at);
     }
   });
-  drawFloat16(context, area, y, "y");
+  drawFloat16(plot, area, y, "y");
 
   const closest = (/** @type {number} */ step) => all.map(({ columns }) => nearest(columns.steps, step));
   const prefix = isLog() ? "log2_abs_" : "";

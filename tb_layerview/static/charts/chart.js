@@ -14,6 +14,7 @@ import { saveCsv, savePng } from "./saving.js";
  * @property {string} title in full, for screen readers, files and the enlarged chart
  * @property {() => import("../dom.js").Child[]} [caption] shown in place of the title
  * @property {number} height
+ * @property {number} [tallest] a bound on its height when enlarged
  * @property {import("../state.js").Key[]} [watch] what it depends on besides the runs, zoom and theme
  * @property {(plot: Plot) => Painted | string} paint a string says why there is nothing to draw
  * @property {{label: string, title: string, act: () => void}[]} [actions]
@@ -73,7 +74,9 @@ export class Chart {
   constructor(spec, large) {
     this.spec = spec;
     this.large = large;
-    this.height = large ? Math.max(Math.round(window.innerHeight * 0.62), 240) : spec.height;
+    this.height = large
+      ? Math.min(Math.max(Math.round(window.innerHeight * 0.66), 240), spec.tallest ?? Infinity)
+      : spec.height;
     this.canvas = h("canvas", { width: 0, height: 0, role: "img", "aria-label": spec.title });
     this.cursor = h("div", { class: "cursor", hidden: true });
     this.hairline = h("div", { class: "cursor hairline", hidden: true });

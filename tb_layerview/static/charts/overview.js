@@ -38,6 +38,7 @@ export function heatSpec(subject, index) {
     title: `${STATISTICS[statistic].label} of ${of}`,
     caption: () => [of],
     height: heightOf(subject),
+    tallest: MARGINS + 48 * Math.max(subject.rows.length, 2),
     paint: (plot) => paintHeat(plot, subject, index),
   };
 }
@@ -49,6 +50,7 @@ export function profileSpec(subject) {
     title: `${STATISTICS[subject.statistic].label} by depth`,
     caption: () => ["By depth"],
     height: heightOf(subject),
+    tallest: MARGINS + 48 * Math.max(subject.rows.length, 2),
     watch: ["step", "hover"],
     paint: (plot) => paintProfile(plot, subject),
   };

@@ -6,7 +6,15 @@ import { nearest } from "../model/sorted.js";
 import { clipped, inside, xAxis, yAxis } from "./drawing.js";
 import { color, runColor } from "./palette.js";
 import { counting, range } from "./scales.js";
-import { drawFloat16, headline, isLog, readSnapshots, statisticsTip, tensorScale } from "./tensors.js";
+import {
+  drawFloat16,
+  headline,
+  isLog,
+  nothingIn,
+  readSnapshots,
+  statisticsTip,
+  tensorScale,
+} from "./tensors.js";
 
 /**
  * @typedef {import("./chart.js").Plot} Plot @typedef {import("./chart.js").Painted} Painted
@@ -18,7 +26,7 @@ import { drawFloat16, headline, isLog, readSnapshots, statisticsTip, tensorScale
 /** @param {Plot} plot @param {Source[]} sources @returns {Painted | string} */
 export function paintHistogram(plot, sources) {
   const all = readSnapshots(plot, "histogram", sources, {}, { step: cursorStep() });
-  if (!all.length) return "No snapshots yet.";
+  if (nothingIn(all)) return nothingIn(all);
   const { context } = plot;
   const area = inside(plot, 8);
   const x = scaleFor(all, area);
@@ -27,7 +35,7 @@ export function paintHistogram(plot, sources) {
   );
   // The first snapshot may be all one value; it is cut off rather than left to flatten the present one.
   const peaks = outlines.map((each) =>
-    Math.min(Math.max(...each.map((o) => o.peak)), 2 * each[each.length - 1].peak),
+    Math.min(Math.max(...each.map((o) => o.peak)), 1.25 * each[each.length - 1].peak),
   );
   const gain = (area.bottom - area.top) / (Math.max(...peaks) || 1);
   xAxis(context, area, x);
@@ -45,7 +53,7 @@ export function paintHistogram(plot, sources) {
       );
     }
   });
-  drawFloat16(context, area, x, "x");
+  drawFloat16(plot, area, x, "x");
   const latest = all.map(({ rows }) => rows - 1);
   const step = `step ${whole(all[0].columns.steps[latest[0]])}`;
   return {
@@ -60,7 +68,7 @@ export function paintHistogram(plot, sources) {
 /** @param {Plot} plot @param {Source[]} sources @returns {Painted | string} */
 export function paintRidges(plot, sources) {
   const all = readSnapshots(plot, "ridges", sources, { buckets: plot.large ? 48 : 16 }, zoomWindow());
-  if (!all.length) return "No snapshots in this range.";
+  if (nothingIn(all)) return nothingIn(all);
   const { context } = plot;
   const area = inside(plot);
   const rise = (area.bottom - area.top) * (plot.large ? 0.16 : 0.3);
@@ -74,7 +82,7 @@ export function paintRidges(plot, sources) {
     for (const [n, snapshots] of all.entries()) {
       const { steps, nonfinite } = snapshots.columns;
       for (let i = 0; i < snapshots.rows; i++) {
-        const [ridge, base] = [outline(snapshots, i, x), y.at(steps[i])];
+        const [ridge, base] = [outline(snapshots, i, x, 5), y.at(steps[i])];
         const stroke = i === marked[n] && all.length === 1 ? color("text") : runColor(snapshots.source.run);
         const gain = rise / (ridge.peak || 1);
         if (all.length === 1) drawOutline(context, ridge, base, gain, color("background"), 0.8, true);
@@ -84,7 +92,7 @@ export function paintRidges(plot, sources) {
       }
     }
   });
-  drawFloat16(context, area, x, "x");
+  drawFloat16(plot, area, x, "x");
   return {
     area,
     stops: all[0].columns.steps,
@@ -114,20 +122,25 @@ function binsOf({ rows, columns: { edges, counts, bulk } }, i) {
   return bins.filter((bin) => !Number.isNaN(bin.high));
 }
 
-/** Heights are shares of the elements for each pixel; bins narrower than two pixels are joined.
+/** Heights are shares of the elements for each pixel; bins are joined up to `least` pixels, and
+ * further where there are too few elements to fill them.
  * @param {Snapshots} snapshots @param {number} i @param {import("./scales.js").Scale} x @returns {Outline} */
-function outline(snapshots, i, x) {
+function outline(snapshots, i, x, least = 2) {
   const bins = binsOf(snapshots, i);
   const total = bins.reduce((sum, bin) => sum + bin.count, 0) || 1;
   const tails = bins.filter((bin) => bin.tail && bin.count);
   const bulk = bins.filter((bin) => !bin.tail);
+  const narrowest = Math.max(
+    least,
+    (x.at(bulk[bulk.length - 1]?.high) - x.at(bulk[0]?.low)) / (2 * Math.sqrt(total)),
+  );
   const bars = [];
   let [left, count] = [x.at(bulk[0]?.low), 0];
   for (const [j, bin] of bulk.entries()) {
     count += bin.count;
-    if (x.at(bin.high) - left < 2 && j < bulk.length - 1) continue;
+    if (x.at(bin.high) - left < narrowest && j < bulk.length - 1) continue;
     const right = Math.max(x.at(bin.high), left + 2);
-    bars.push([left, right, count / total / (right - left)]);
+    bars.push([left, right, count / total / Math.max(right - left, narrowest)]);
     [left, count] = [right, 0];
   }
   // A tail's bin is marked at its outer edge, so that the last mark is the extreme itself.
@@ -139,7 +152,7 @@ function outline(snapshots, i, x) {
 /** @param {CanvasRenderingContext2D} context @param {Outline} shape @param {number} base @param {number} gain
  * @param {string} stroke @param {number} alpha */
 function drawOutline(context, { bars, tails }, base, gain, stroke, alpha, smooth = false) {
-  Object.assign(context, { fillStyle: stroke, strokeStyle: stroke, lineWidth: 1 });
+  Object.assign(context, { fillStyle: stroke, strokeStyle: stroke, lineWidth: smooth ? 0.75 : 1 });
   for (const at of tails) context.fillRect(at - 0.75, base - (smooth ? 3 : 7), 1.5, smooth ? 3 : 7);
   if (!bars.length) return;
   context.beginPath();

@@ -14,7 +14,9 @@ const LOSS_HEIGHT = 64;
 
 /** @param {import("../model/run.js").Run} run @param {number} step */
 export function openSpike(run, step) {
-  const { cause, value, baseline, epoch, batch } = run.marks("Spike").find((mark) => mark.step === step);
+  const { cause, value, baseline, epoch, batch, layers } = run
+    .marks("Spike")
+    .find((mark) => mark.step === step);
   const where =
     epoch === undefined || batch === undefined ? "" : ` Epoch index ${epoch}, batch index ${batch}.`;
   const jump = `The ${cause.replace("_", " ")} jumped from about ${number(baseline)} to ${number(value)}.${where}`;
@@ -24,6 +26,7 @@ export function openSpike(run, step) {
       title: `Spike at step ${whole(step)} of ${run.name}`,
       caption: () => ["Gradient norm of each layer; a click goes to that layer"],
       height: 0,
+      tallest: LOSS_HEIGHT + 48 + 20 * layers,
       paint: (plot) =>
         paint(plot, run.name, step, (path, at) => {
           dialog.close();

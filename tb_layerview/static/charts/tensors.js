@@ -13,9 +13,9 @@ import { decadeTicks, linear, padded, withTails } from "./scales.js";
 
 // In powers of two, as the magnitude axis is.
 const FLOAT16 = [
-  { at: -24, name: "float16 zero" },
-  { at: -14, name: "float16 subnormal" },
-  { at: Math.log2(65504), name: "float16 max" },
+  { at: -24, name: "float16 zero", dash: [] },
+  { at: -14, name: "float16 subnormal", dash: [4, 3] },
+  { at: Math.log2(65504), name: "float16 max", dash: [] },
 ];
 const LOG10_2 = Math.log10(2);
 
@@ -28,6 +28,12 @@ export function readSnapshots(plot, route, sources, params, window) {
     const frame = plot.read(route, { ...source, ...params, log: isLog() }, window);
     return frame?.rows ? [{ ...frame, source }] : [];
   });
+}
+
+/** Why there is nothing to draw, or "". @param {Snapshots[]} all */
+export function nothingIn(all) {
+  if (!all.length) return "No snapshots in this range.";
+  return all.every(({ columns }) => columns.size.every((size) => size === 0)) ? "This tensor is empty." : "";
 }
 
 /** The scale of a tensor's values, or of their log2 magnitudes.
@@ -48,22 +54,18 @@ export function tensorScale(bulk, extremes, from, to) {
   };
 }
 
-/** @param {CanvasRenderingContext2D} context @param {import("./drawing.js").Area} area
+/** Lines at float16's limits, which are named where there is room.
+ * @param {import("./chart.js").Plot} plot @param {import("./drawing.js").Area} area
  * @param {import("./scales.js").Scale} scale @param {"x" | "y"} axis */
-export function drawFloat16(context, area, scale, axis) {
-  for (const [i, limit] of (isLog() ? FLOAT16 : []).entries()) {
+export function drawFloat16({ context, large }, area, scale, axis) {
+  for (const limit of isLog() ? FLOAT16 : []) {
     const at = scale.at(limit.at);
     if (axis === "y" ? at < area.top || at > area.bottom : at < area.left || at > area.right) continue;
-    rule(
-      context,
-      axis === "y" ? [area.left, at, area.right, at] : [at, area.top, at, area.bottom],
-      color("warning"),
-      [3, 3],
-    );
+    const ends = axis === "y" ? [area.left, at, area.right, at] : [at, area.top, at, area.bottom];
+    rule(context, ends, color("muted"), limit.dash);
     const flip = axis === "y" || at + 90 > area.right;
-    const [x, y] =
-      axis === "y" ? [area.right, Math.max(at - 6, area.top + 4)] : [at, area.top + 4 + (i % 2) * 11];
-    label(context, limit.name, x + (flip ? -3 : 3), y, flip ? "right" : "left", color("warning"));
+    const [x, y] = axis === "y" ? [area.right, Math.max(at - 6, area.top + 4)] : [at, area.top + 4];
+    if (large) label(context, limit.name, x + (flip ? -3 : 3), y, flip ? "right" : "left");
   }
 }
 
@@ -106,7 +108,6 @@ function figuresOf(columns, i) {
 /** The one figure of a snapshot that goes in the caption. @param {Snapshots} snapshots @param {number} i */
 export function headline({ columns: { size, zeros, nonfinite, dead, saturated, units, std } }, i) {
   if (nonfinite[i] > 0) return `${percent(nonfinite[i] / size[i])} NaN/Inf`;
-  if (!size[i]) return "empty";
   if (dead[i] > 0) return `${percent(dead[i] / units[i])} dead`;
   if (saturated[i] > 0) return `${percent(saturated[i] / units[i])} saturated`;
   if (zeros[i] === size[i]) return "all zero";

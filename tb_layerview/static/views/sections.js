@@ -27,9 +27,10 @@ const GUIDES = new Map([
   ["ridges", "Steps run down; ticks mark the tails"],
   ["histogram", "At the cursor, with the first snapshot in grey; ticks mark the tails"],
 ]);
+const LOG_GUIDE = "Zeros left out; grey lines are float16’s limits, dashed where subnormals begin";
 
 export function sectionsView() {
-  const guide = h("span", { class: "end muted" });
+  const guide = h("span", { class: "guide muted" });
   const reasons = h("div", { class: "muted reasons" });
   const list = h("div");
   const controls = [
@@ -61,11 +62,12 @@ export function sectionsView() {
       ?.scrollIntoView();
   let revealed = false;
 
-  watch(["draw", "loaded"], () => {
+  watch(["draw", "axis", "loaded"], () => {
     const overlaid = state.loaded.length > 1 && state.draw !== "ridges";
     const several =
       state.draw === "bands" ? "Median, 25–75% and 5–95%; thin lines are the extremes" : "At the cursor";
-    guide.textContent = overlaid ? several : (GUIDES.get(state.draw) ?? "");
+    const guides = [state.axis === "log" && LOG_GUIDE, overlaid ? several : GUIDES.get(state.draw)];
+    guide.textContent = guide.title = guides.filter(Boolean).join(". ");
     const lacking = KINDS.filter((kind) => !state.model.root.kinds.has(kind));
     const unexplained = lacking.filter((kind) => !statedReason(kind, ""));
     const texts = lacking.filter((kind) => !unexplained.includes(kind)).map(absentKind);
