@@ -12,7 +12,7 @@ EXTRAS = {
     "torch": ["torch>=2.6"],
     "jax": ["jax>=0.5"],
     "mcmc": ["arviz-stats>=0.8"],
-    "tfp": ["tensorflow>=2.18", "tensorflow-probability>=0.25", "tf-keras", "arviz-stats>=0.8"],
+    "tfp": ["tensorflow>=2.18", "tensorflow-probability>=0.25", "tf-keras", "tqdm", "arviz-stats>=0.8"],
     "remote": ["fsspec", "s3fs", "boto3"],
     "demo": [KERAS, "tensorflow>=2.18", "scikit-learn"],
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +52,8 @@ class Sampler:
         self._outbox = Outbox(recording.submit)
         self._pace = Pace()
         self._can_diagnose = recording.writes
+        self.deferred: Callable[[], None] | None = None
+        """Appends draws that a tracer is holding back. It runs before anything else does."""
         recording.before_close.append(self._close)
         if recording.start.continues:
             with recording.guard("Cannot read the earlier draws"):
@@ -59,9 +62,16 @@ class Sampler:
     @property
     def step(self) -> int:
         """Of the latest draw."""
+        self.settle()
         return max((track.step for track in self._tracks.values()), default=self._recording.start.step)
 
-    def check(self, block: Block) -> None:
+    def settle(self) -> None:
+        with self._lock:
+            deferred, self.deferred = self.deferred, None
+            if deferred:
+                deferred()
+
+    def _check(self, block: Block) -> None:
         """Raises unless the arrays can be appended to what the run holds."""
         for key, array in block.items():
             track = self._tracks.get(key)
@@ -77,7 +87,8 @@ class Sampler:
     def append(self, block: Block, *, warmup: bool = False, every: int = 1) -> None:
         """`every` is how many of the sampler's draws each of these stands for."""
         with self._lock:
-            self.check(block)
+            self.settle()
+            self._check(block)
             block = {key: array for key, array in block.items() if array.size}
             with self._recording.guard("Cannot record some draws"):
                 for key, array in block.items():
@@ -89,23 +100,26 @@ class Sampler:
             if not warmup and self._pace.due(self._length()):
                 self.diagnose()
 
-    def widen(self, block: Block) -> None:
-        """Gives a resumed run's diagnostics all elements of its draws; the log has only some."""
+    def widen(self, parameters: Mapping[str, NDArray[Any]]) -> None:
+        """Gives a resumed run's diagnostics all elements, as [draw, ...]; the log has only some."""
         with self._lock:
-            for key, array in block.items():
-                track = self._tracks.get(key)
-                if track and track.history and 0 < track.history.seen == array.shape[1]:
+            for name, array in parameters.items():
+                track = self._tracks.get(DrawKey(name))
+                if track and track.history and track.history.seen == len(array):
                     track.history = History(math.prod(track.shape), track.traced)
-                    track.history.extend(_flat(array), track.step, self._room)
+                    values = storable(array).reshape(len(array), track.chains, -1).swapaxes(0, 1)
+                    track.history.extend(values, track.step, self._room)
 
     def catch_up(self) -> None:
         """Brings the diagnostics up to date, if their budget allows."""
+        self.settle()
         if self._pace.affordable():
             self.diagnose()
 
     def diagnose(self) -> None:
         """Brings the diagnostics up to date."""
         with self._lock:
+            self.settle()
             stale = [
                 (key, track, track.history)
                 for key, track in self._tracks.items()
@@ -162,7 +176,7 @@ class Sampler:
                 self._recording.note(f"A histogram of a draw holds the values of all {chains} chains.")
 
     def _append(self, key: DrawKey, array: NDArray[Any], warmup: bool, every: int) -> None:
-        track, values = self._tracks[key], _flat(array)
+        track, values = self._tracks[key], storable(array).reshape(*array.shape[:2], -1)
         most = max(PARCEL_BYTES // (8 * track.chains * len(track.traced)), 1)
         for first in range(0, values.shape[1], most):
             traced = values[:, first : first + most].take(track.traced, axis=2)
@@ -210,10 +224,6 @@ def sampler_of(recording: Recording) -> Sampler:
         if recording.sampler is None:
             recording.sampler = Sampler(recording)
         return recording.sampler
-
-
-def _flat(array: NDArray[Any]) -> NDArray[Any]:
-    return storable(array).reshape(*array.shape[:2], -1)
 
 
 def _is_layered(key: DrawKey) -> bool:

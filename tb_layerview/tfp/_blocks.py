@@ -1,0 +1,213 @@
+"""Sampling in blocks, with the log, the checkpoint and the user's callback between them."""
+
+from __future__ import annotations
+
+import dataclasses
+import secrets
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_probability as tfp
+from tqdm.auto import tqdm
+
+from tb_layerview._core.errors import ArgumentError, ArgumentTypeError
+from tb_layerview._record import active, resuming
+from tb_layerview._record.arguments import check_flag
+from tb_layerview._record.recording import Recording
+from tb_layerview._record.sampling.sampler import sampler_of
+from tb_layerview.tfp import _arguments, _fingerprint
+from tb_layerview.tfp._checkpoint import Checkpoint, Head
+from tb_layerview.tfp._observation import named_parts
+from tb_layerview.tfp._transitions import Arrays, Transitions, flatten, pack
+
+
+def sample_chain(
+    num_results: int,
+    current_state: Any,
+    *,
+    kernel: Any,
+    seed: Any = None,
+    num_burnin_steps: int = 0,
+    num_steps_between_results: int = 0,
+    previous_kernel_results: Any = None,
+    trace_fn: Callable[[Any, Any], Any] | None = None,
+    names: Sequence[str] | None = None,
+    block_size: int = 100,
+    jit_compile: bool = False,
+    resume: bool = False,
+    on_block: Callable[[Any], object] | None = None,
+) -> Any:
+    """Like `tfp.mcmc.sample_chain`, but logs to the active recorder and checkpoints as it goes.
+
+    Burn-in is logged as warm-up. For one seed the draws are the same whatever `block_size` is,
+    and however often the run was resumed. They are not those that TFP's function gives that seed.
+
+    Args:
+        seed: An integer, a pair of them, or None for a random one.
+        names: One for each part of the state. By default its keys or fields, else "state_0", ...
+        block_size: Draws between two writes.
+        jit_compile: Whether XLA compiles a block.
+        resume: Goes on from the newest checkpoint in the recorder's `log_dir`, if there is one,
+            until there are `num_results` in all.
+        on_block: Called with the result so far after each block past burn-in. Returning True stops.
+
+    Returns:
+        A named tuple of `all_states`, `trace` and `final_kernel_results`.
+    """
+    if not tf.executing_eagerly():
+        raise ArgumentError(
+            "sample_chain compiles its blocks itself, so call it outside tf.function, or use chain_tracer."
+        )
+    if not callable(getattr(kernel, "one_step", None)):
+        raise ArgumentTypeError(f"kernel must be a TransitionKernel, not {type(kernel).__name__}.")
+    wanted = _arguments.check_count(num_results, "num_results", 1)
+    burnin = _arguments.check_count(num_burnin_steps, "num_burnin_steps")
+    between = _arguments.check_count(num_steps_between_results, "num_steps_between_results")
+    block_size = min(_arguments.check_count(block_size, "block_size", 1), max(wanted, burnin))
+    checked_names, given_seed = _arguments.check_names(names), _check_seed(seed)
+    _arguments.check_function(trace_fn, "trace_fn")
+    _arguments.check_function(on_block, "on_block")
+    recording = active.current()
+    if check_flag(resume, "resume") and recording is None:
+        raise ArgumentError(
+            "resume=True needs an active recorder, whose log_dir holds the checkpoint: call sample_chain "
+            "inside `with tb_layerview.Recorder(log_dir):`."
+        )
+    if not kernel.is_calibrated:
+        warnings.warn("The kernel is not calibrated, so the chain may not reach its target.", stacklevel=2)
+
+    state = pack(current_state, flatten(current_state))
+    results = kernel.bootstrap_results(state) if previous_kernel_results is None else previous_kernel_results
+    transitions = Transitions(
+        kernel,
+        (state, pack(results, flatten(results))),
+        trace_fn or (lambda *_: ()),
+        checked_names,
+        burnin=burnin,
+        between=between,
+        capacity=block_size,
+        jit_compile=check_flag(jit_compile, "jit_compile"),
+    )
+    fingerprint = {
+        **_fingerprint.of_structure("current_state", state),
+        **_fingerprint.of_settings("kernel", kernel),
+        "names": str(list(transitions.layout.names)),
+        "num_burnin_steps": str(burnin),
+        "num_steps_between_results": str(between),
+        **_fingerprint.of_structure("trace", transitions.result[1]),
+        **_fingerprint.of_structure("kernel_results", results),
+    }
+    chain = _Chain(transitions, burnin, Head(fingerprint, given_seed or [secrets.randbits(31), 0], 0))
+    if recording:
+        found = Checkpoint.find(recording) if resume else None
+        if found:
+            chain.resume(recording, found, kernel, given_seed)
+        else:
+            chain.begin(recording)
+
+    total = burnin + wanted
+    with tqdm(total=total, initial=min(chain.head.draws, total), desc="Sampling", unit="draw") as bar:
+        while chain.head.draws < total:
+            warmup = chain.head.draws < burnin
+            count = min(block_size, (burnin if warmup else total) - chain.head.draws)
+            chain.advance(count)
+            bar.update(count)
+            if on_block and not warmup and _says_stop(on_block(chain.result(wanted))):
+                break
+    if recording and not recording.closed:
+        sampler_of(recording).diagnose()
+        recording.flush()
+    return chain.result(wanted)
+
+
+class _Chain:
+    """Where a sampler stands, and all that it has drawn."""
+
+    def __init__(self, transitions: Transitions, burnin: int, head: Head) -> None:
+        self.head = head
+        self._transitions, self._burnin = transitions, burnin
+        self._position = flatten(transitions.position)
+        self._blocks: list[Arrays] = []
+        self._kept_in: tuple[Recording, Checkpoint] | None = None
+
+    def begin(self, recording: Recording) -> None:
+        self.head.first_step = sampler_of(recording).step
+        self._kept_in = recording, Checkpoint(recording.log_dir, recording.start.segment.run)
+
+    def resume(self, recording: Recording, found: Checkpoint, kernel: Any, seed: list[int] | None) -> None:
+        head, position, blocks = found.load()
+        differences = _fingerprint.differences(
+            {**head.fingerprint, "seed": str(head.seed)},
+            {**self.head.fingerprint, "seed": str(seed or head.seed)},
+        )
+        differences = differences or _fingerprint.target_differences(
+            kernel, *pack(self._transitions.position, position)
+        )
+        # Joined even when refused, so that a wrong call leaves no empty run behind.
+        _join_run(recording, found.run, head.first_step + head.draws)
+        if differences:
+            raise ArgumentError(
+                f"The checkpoint in {found.directory} is of another sampler: {'; '.join(differences)}. "
+                "Pass what it was made with, or start afresh with resume=False."
+            )
+        self.head, self._position, self._blocks = head, flatten(position), blocks
+        self._kept_in = recording, found
+        if blocks:
+            parts = named_parts(self.result(head.results).all_states, self._transitions.layout.names)
+            sampler_of(recording).widen({name: part.numpy() for name, part in parts.items()})
+
+    def advance(self, count: int) -> None:
+        head, warmup = self.head, self.head.draws < self._burnin
+        self._position, results, seen = self._transitions.run(self._position, head.seed, head.draws, count)
+        head.draws += count
+        if not warmup:
+            head.results += count
+            self._blocks.append(results)
+        if self._kept_in and not self._kept_in[0].closed:
+            self._keep(*self._kept_in, seen, warmup)
+
+    def _keep(self, recording: Recording, checkpoint: Checkpoint, seen: Arrays, warmup: bool) -> None:
+        sampler = sampler_of(recording)
+        # After an interrupt between the two writes below, the log has some of these draws already.
+        fresh = self.head.first_step + self.head.draws - sampler.step
+        if fresh > 0:
+            block = self._transitions.layout.block([array[-fresh:] for array in seen], recording)
+            sampler.append(block, warmup=warmup)
+        # The log goes first: draws past a checkpoint are superseded, but missing ones would stay so.
+        recording.flush()
+        if recording.writes:
+            with recording.guard("Cannot write the sampler's checkpoint"):
+                checkpoint.save(self.head, [x.numpy() for x in self._position], self._blocks)
+
+    def result(self, most: int) -> Any:
+        columns = [np.concatenate(column)[:most] for column in zip(*self._blocks, strict=True)]
+        _, results = pack(self._transitions.position, self._position)
+        return tfp.mcmc.CheckpointableStatesAndTrace(*pack(self._transitions.result, columns), results)
+
+
+def _join_run(recording: Recording, run: str, step: int) -> None:
+    """A plain `Recorder` has begun a new run by the time that the sampler asks to resume."""
+    if run != recording.start.segment.run:
+        message = f"continuing the earlier run instead, from the sampler's checkpoint at draw {step:,}"
+        recording.restart(resuming.continuation(recording.log_dir, run, step, message))
+    elif recording.sampler is None and recording.start.step != step:
+        recording.restart(dataclasses.replace(recording.start, step=step, message=None))
+
+
+def _check_seed(seed: Any) -> list[int] | None:
+    if seed is None:
+        return None
+    array = np.asarray(seed)
+    if array.dtype.kind not in "iu" or array.shape not in ((), (2,)):
+        raise ArgumentTypeError(f"seed must be an integer, a pair of integers or None; got {seed!r}.")
+    halves = array if array.shape else np.array([array >> 31 >> 1, array])
+    return [int(half) for half in halves.astype(np.int32)]
+
+
+def _says_stop(answer: Any) -> bool:
+    """True from Python, NumPy or TensorFlow. Another value is what a callback returned by accident."""
+    flag = answer.numpy() if tf.is_tensor(answer) else answer
+    return isinstance(flag, (bool, np.bool_)) and bool(flag)

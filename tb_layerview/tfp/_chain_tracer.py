@@ -1,0 +1,107 @@
+"""A `trace_fn` for `tfp.mcmc.sample_chain`."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from tb_layerview._arrays.tensorflow_tracing import TRACER
+from tb_layerview._record import active
+from tb_layerview._record.recording import Recording
+from tb_layerview._record.sampling.sampler import sampler_of
+from tb_layerview.tfp import _arguments, _internals
+from tb_layerview.tfp._observation import Layout, observe
+
+_GATHER_SECONDS = 0.2
+"""Fast draws are handled together, at a fraction of the cost of each alone."""
+
+
+def chain_tracer(
+    names: Sequence[str] | None = None,
+    every: int = 1,
+    num_warmup: int = 0,
+    trace_fn: Callable[[Any, Any], Any] | None = None,
+) -> Callable[[Any, Any], Any]:
+    """A `trace_fn` that logs draws and sampler statistics to the active recorder.
+
+    The chains are the axes of the kernel's `target_log_prob`, which lead each part of the state.
+
+    Args:
+        names: One for each part of the state. By default its keys or fields, else "state_0", ...
+        every: Logs draws `every`, `2 * every`, ...
+        num_warmup: How many of the first draws are warm-up. TFP shows no burn-in to a `trace_fn`.
+        trace_fn: The user's own, whose result is passed on. Without one the trace is `()`.
+    """
+    checked = _arguments.check_names(names)
+    feed = _Feed(_arguments.check_count(every, "every", 1), _arguments.check_count(num_warmup, "num_warmup"))
+    _arguments.check_function(trace_fn, "trace_fn")
+
+    def log(state: Any, results: Any) -> None:
+        layout, tensors = observe(state, results, checked)
+        if _internals.is_preliminary_call():
+            return
+        if TRACER.is_tracing():
+            _arguments.refuse_xla("chain_tracer", "Use tb_layerview.tfp.sample_chain(jit_compile=True).")
+            TRACER.call(functools.partial(feed.take, layout), tensors)
+        else:
+            feed.take(layout, *(tensor.numpy() for tensor in tensors))
+
+    def trace(state: Any, results: Any) -> Any:
+        tf.autograph.experimental.do_not_convert(log)(state, results)
+        return trace_fn(state, results) if trace_fn else ()
+
+    return trace
+
+
+class _Feed:
+    """Counts one tracer's draws, for each recording that it meets."""
+
+    def __init__(self, every: int, num_warmup: int) -> None:
+        self._every, self._num_warmup = every, num_warmup
+        self._counts: WeakKeyDictionary[Recording, int] = WeakKeyDictionary()
+        self._batch: _Batch | None = None
+        self._written_at = -_GATHER_SECONDS
+
+    def take(self, layout: Layout, *arrays: NDArray[Any]) -> None:
+        recording = active.current()
+        if recording is None:
+            return
+        count = self._counts[recording] = self._counts.get(recording, 0) + 1
+        if count % self._every:
+            return
+        sampler, warmup = sampler_of(recording), count <= self._num_warmup
+        kind = (layout, warmup, [array.shape for array in arrays])
+        if self._batch is None or self._batch.kind != kind or sampler.deferred != self._batch.write:
+            sampler.settle()
+            self._batch = _Batch(recording, self._every, kind)
+            sampler.deferred = self._batch.write
+        self._batch.rows.append(arrays)
+        if time.monotonic() - self._written_at >= _GATHER_SECONDS:
+            sampler.settle()
+            self._written_at = time.monotonic()
+
+
+class _Batch:
+    """Consecutive draws that are alike in layout, phase and shapes."""
+
+    def __init__(self, recording: Recording, every: int, kind: tuple[Layout, bool, list[Any]]) -> None:
+        self.kind = kind
+        self.rows: list[Sequence[NDArray[Any]]] = []
+        self._recording: Recording | None = recording
+        self._every = every
+
+    def write(self) -> None:
+        # A tracer may live on in a compiled function, and should not keep a finished run alive.
+        recording, rows, self._recording, self.rows = self._recording, self.rows, None, []
+        if recording:
+            with recording.guard("Cannot record some draws"):
+                layout, warmup, _ = self.kind
+                block = layout.block([np.array(column) for column in zip(*rows, strict=True)], recording)
+                sampler_of(recording).append(block, warmup=warmup, every=self._every)
