@@ -40,7 +40,7 @@ class Board:
     url: str
     process: subprocess.Popen
 
-    def fetch(self, path, **query):
+    def fetch(self, path, /, **query):
         """The bytes at a path below TensorBoard's root. A 4xx raises urllib's HTTPError."""
         address = f"{self.url}{path}?{urllib.parse.urlencode(query, doseq=True)}"
         with urllib.request.urlopen(address, timeout=120) as response:

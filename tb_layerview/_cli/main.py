@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from tb_layerview._cli import export, report
+from tb_layerview._cli import doctor, export, report
 from tb_layerview._cli.terminal import printable
 from tb_layerview._core.errors import LayerViewError
 from tb_layerview._core.version import VERSION
@@ -17,6 +17,7 @@ from tb_layerview._core.version import VERSION
 COMMANDS: dict[str, ModuleType] = {
     "report": report,
     "export": export,
+    "doctor": doctor,
 }
 """Each has `add_arguments(parser)` and `run(args) -> int`. Its docstring's first line is its help."""
 

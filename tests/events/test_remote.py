@@ -136,7 +136,8 @@ def test_an_exit_without_close_loses_nothing_where_the_host_name_must_be_looked_
     script = f"""
 import fsspec, time, tb_layerview as lv
 connector = {{"use_dns_cache": False, "keepalive_timeout": 0.3}}
-fsspec.config.conf["s3"] = {{"config_kwargs": {{"connector_args": connector, "retries": {{"max_attempts": 0}}}}}}
+options = {{"connector_args": connector, "retries": {{"max_attempts": 0}}}}
+fsspec.config.conf["s3"] = {{"config_kwargs": options}}
 rec = lv.Recorder({bucket!r})
 for step in range(9):
     rec.log_scalars({{"loss": 1.0}}, step=step)

@@ -74,6 +74,7 @@ def test_a_killed_run_can_be_continued(tmp_path):
 
 LOOP = """
 import signal, sys, threading, tb_layerview as lv
+signal.signal(signal.SIGINT, signal.default_int_handler)
 def train():
     rec = lv.Recorder(sys.argv[1])
     for step in range(300):
@@ -83,7 +84,7 @@ def train():
 ENDINGS = {
     "a normal exit": "train()",
     "an exception": "train(); raise RuntimeError",
-    "Ctrl-C": "signal.signal(signal.SIGINT, signal.default_int_handler); train(); signal.raise_signal(signal.SIGINT)",
+    "Ctrl-C": "train(); signal.raise_signal(signal.SIGINT)",
     "a thread that outlives the main one": "threading.Timer(0.2, train).start()",
 }
 

@@ -1,0 +1,163 @@
+"""Find out why the tab is missing or empty."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import re
+import shlex
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tb_layerview._cli import installation
+from tb_layerview._cli.installation import Installation
+from tb_layerview._cli.terminal import printable
+from tb_layerview._core.errors import FormatError
+from tb_layerview._core.version import VERSION
+from tb_layerview._events import framing, metadata, payload, records
+from tb_layerview._events.files import is_event_file
+from tb_layerview._events.storage import Location, locate
+from tb_layerview._runs.reading import read_runs
+
+OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
+
+
+class Result(NamedTuple):
+    verdict: str
+    finding: str
+    remedy: str = ""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("logdir", metavar="LOGDIR", nargs="?", help="what you pass to tensorboard --logdir")
+
+
+def run(args: argparse.Namespace) -> int:
+    problems = 0
+    for verdict, finding, remedy in _examine(None if args.logdir is None else locate(args.logdir, "LOGDIR")):
+        print(f"{verdict:<8}{printable(finding)}", flush=True)
+        if remedy:
+            print(f"{'':<8}{printable(remedy)}")
+        problems += verdict == PROBLEM
+    print(f"\n{problems or 'No'} problem{'' if problems == 1 else 's'} found.")
+    return int(problems > 0)
+
+
+def _examine(root: Location | None) -> Iterator[Result]:
+    command = shutil.which("tensorboard")
+    found = installation.inspect(command) if command else None
+    if command is None:
+        yield Result(PROBLEM, "There is no `tensorboard` on PATH.", "Activate the environment that has it.")
+    elif found is None:
+        remedy = "Install TensorBoard again, or run `tb-layerview doctor` from its environment."
+        yield Result(PROBLEM, f"The Python behind {command} cannot be found or run.", remedy)
+    else:
+        yield from _check_installation(command, found)
+        if root is not None and not root.appendable:
+            yield from _check_remote(str(root).partition(":")[0], found)
+    if root is not None:
+        yield from _check_logdir(root)
+
+
+def _check_installation(command: str, found: Installation) -> Iterator[Result]:
+    oldest = _oldest_tensorboard()
+    if found.tensorboard is None:
+        yield Result(PROBLEM, f"The environment of {command} has no TensorBoard.", _pip(found, "tensorboard"))
+    elif _numbers(found.tensorboard) < _numbers(oldest):
+        finding = f"{command} is TensorBoard {found.tensorboard}; the tab needs {oldest} or newer."
+        yield Result(PROBLEM, finding, _pip(found, f"tensorboard>={oldest}"))
+    else:
+        yield Result(OK, f"{command} is TensorBoard {found.tensorboard}, run by {found.python}.")
+
+    install = _pip(found, f"tb-layerview=={VERSION}")
+    if found.plugin is None:
+        yield Result(PROBLEM, f"The plugin is not registered in the environment of {command}.", install)
+    elif found.plugin != VERSION:
+        yield Result(PROBLEM, f"TensorBoard has tb-layerview {found.plugin}, and this is {VERSION}.", install)
+    else:
+        yield Result(OK, f"tb-layerview {VERSION} is registered there. Restart a TensorBoard that is older.")
+
+    if found.failure and found.tensorboard:
+        remedy = _pip(found, "setuptools<82") if "pkg_resources" in found.failure else ""
+        yield Result(PROBLEM, f"TensorBoard or the plugin cannot be imported there: {found.failure}", remedy)
+
+
+def _check_remote(scheme: str, found: Installation) -> Iterator[Result]:
+    if "tensorflow" not in found.modules:
+        if (needed := "boto3" if scheme == "s3" else "fsspec") not in found.modules:
+            yield Result(PROBLEM, f"TensorBoard needs {needed} to read {scheme}://.", _pip(found, needed))
+    elif scheme != "gs" and "tensorflow_io" not in found.modules:
+        yield Result(
+            PROBLEM,
+            f"TensorFlow is installed beside TensorBoard, which then needs tensorflow-io to read {scheme}://.",
+            "Run TensorBoard from an environment with tb-layerview[remote] and no TensorFlow.",
+        )
+
+
+def _check_logdir(root: Location) -> Iterator[Result]:
+    if not root.is_directory():
+        yield Result(PROBLEM, f"{root} does not exist or is not a directory.", "Check the path.")
+        return
+    files = []
+    for directory, names in root.walk():
+        files += [root / directory / name for name in names if is_event_file(name)]
+        if "tfevents" in directory.rpartition("/")[2]:
+            finding = f"TensorBoard's Python loader takes the directory {root / directory} for an event file."
+            yield Result(PROBLEM, finding, "Rename it.")
+    runs = read_runs(str(root))
+    filled = [name for name, run in runs.items() if run.splits or run.draw_names()]
+    if filled:
+        shown = ", ".join(filled[:5]) + (", ..." if len(filled) > 5 else "")
+        yield Result(OK, f"{root} holds {len(filled):,} run{'s' * (len(filled) > 1)} with data: {shown}")
+    elif runs:
+        yield Result(PROBLEM, f"No run in {root} holds scalars, histograms or draws yet.")
+    else:
+        why = "its event files hold no scalars or histograms" if files else "it has no event files"
+        remedy = "Pass the log_dir of LayerView or Recorder, or a directory above it."
+        yield Result(PROBLEM, f"There is no run in {root}: {why}.", remedy)
+    for file in files:
+        try:
+            yield from _check_file(file)
+        except OSError as error:
+            yield Result(PROBLEM, f"{file} cannot be read: {error.strerror or error}.")
+
+
+def _check_file(location: Location) -> Iterator[Result]:
+    sound, damage, faults = 0, [], Counter[str]()
+    with location.open() as file:
+        for item in framing.scan(file):
+            if isinstance(item, framing.Damage):
+                damage.append(item)
+                continue
+            sound += 1
+            if (record := records.parse(item.data)) and record.tag != metadata.COMPANION_TAG:
+                try:
+                    payload.unpack(record.data)
+                except FormatError as error:
+                    faults[str(error)] += 1
+    if fault := framing.describe(sound, damage):
+        harmless = all(part.at_end for part in damage)
+        remedy = "read_run reads what follows the damage; TensorBoard may stop at it."
+        yield Result(
+            NOTE if harmless else PROBLEM, f"{location} {fault}.", remedy * bool(sound and not harmless)
+        )
+    for cause, count in faults.items():
+        yield Result(PROBLEM, f"{location} has {count:,} of {sound:,} records that cannot be read: {cause}.")
+
+
+def _pip(found: Installation, requirement: str) -> str:
+    return f"Run: {shlex.join([found.python, '-m', 'pip', 'install', requirement])}"
+
+
+def _oldest_tensorboard() -> str:
+    try:
+        requirements = importlib.metadata.requires("tb-layerview") or []
+    except importlib.metadata.PackageNotFoundError:
+        requirements = []
+    return next((m[1] for r in requirements if (m := re.match(r"tensorboard\W*>=([\d.]+)", r))), "0")
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", version)[:3]]
