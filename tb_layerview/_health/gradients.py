@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from tb_layerview._core import marks
 from tb_layerview._health import onset
 from tb_layerview._health.evidence import Evidence, named
 from tb_layerview._health.finding import ERROR, WARNING, Finding, first_of
@@ -52,12 +55,20 @@ def _over_time(run: Evidence) -> list[Finding]:
 
 
 def _grew_most(run: Evidence, step: int) -> str | None:
-    pooled = run.pooled("gradients")
-    at = int(pooled.steps.searchsorted(step))
-    if not 0 < at < len(pooled.steps):
-        return None
-    growth = np.nan_to_num(pooled.norm[:, at] - pooled.norm[:, 0])
-    return run.layers[int(growth.argmax())] or None
+    """By the steps that the recorder kept around a jump, or else by the next snapshot."""
+    layers: Sequence[str]
+    for mark in run.log.marks_of(marks.Spike):
+        if step in mark.steps[1:] and mark.paths:
+            layers, before, after = mark.paths, mark.norms[0], mark.norms[mark.steps.index(step)]
+            break
+    else:
+        pooled = run.pooled("gradients")
+        at = int(pooled.steps.searchsorted(step))
+        if not 0 < at < len(pooled.steps):
+            return None
+        layers, before, after = run.layers, tuple(pooled.norm[:, 0]), tuple(pooled.norm[:, at])
+    layer = int(np.nan_to_num(np.subtract(after, before)).argmax())
+    return layers[layer] or None if after[layer] > 10 * before[layer] else None
 
 
 def _over_depth(run: Evidence) -> list[Finding]:

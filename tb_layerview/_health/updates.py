@@ -13,6 +13,8 @@ LARGE = 0.1
 BLOW_UP = 5.0
 """Growth of a layer's weights within `BLOW_UP_STEPS`."""
 BLOW_UP_STEPS = 50
+BLOW_UP_UNSEEN = 20.0
+"""The same in a log without updates, whose steps may well be epochs."""
 SMALL_IN_ALL = 1e-5
 SMALL = 1e-7
 SMALLEST_SCALE = 0.05
@@ -59,9 +61,10 @@ def _blow_up(run: Evidence, layer: int) -> tuple[int, float, str] | None:
     growth = rms / np.maximum(rms[earlier], SMALLEST_SCALE)
     # A lone scale or offset may well travel that far.
     size = sum(node.params or 0 for node in run.weights_of[run.layers[layer]])
-    if not np.any(growth > BLOW_UP) or size < 16:
+    blown = growth > (BLOW_UP if len(run.pooled("updates").steps) else BLOW_UP_UNSEEN)
+    if not blown.any() or size < 16:
         return None
-    at = int((growth > BLOW_UP).argmax())
+    at = int(blown.argmax())
     base = int(earlier[at])
     start = base + int((rms[base : at + 1] > 1.5 * max(rms[base], SMALLEST_SCALE)).argmax())
     text = (

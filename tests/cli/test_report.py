@@ -1,0 +1,100 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import tb_layerview as lv
+from tb_layerview._cli.main import main
+from tests.health.scripted import dead_layer, write
+
+
+@pytest.fixture(scope="module")
+def logdir(tmp_path_factory):
+    root = tmp_path_factory.mktemp("report")
+    write(root / "healthy", config={"optimizer": "SGD"})
+    write(root / "dead", change=dead_layer())
+    write(root / "overfit", validation=lambda step: 1 + abs(step - 40) / 50)
+    return root
+
+
+def test_the_text_has_the_run_its_metrics_findings_and_layers(logdir, capsys):
+    assert main(["report", str(logdir)]) == 0
+    dead, healthy, _ = capsys.readouterr().out.split("Run ")[1:]
+    assert dead.startswith("dead, last step 100")
+    assert "ERROR dead-units in block/first, from step 40" in dead
+    rows = [line.split() for line in dead.splitlines()]
+    assert ["loss", "train", "batch"] in [row[:3] for row in rows]
+    assert ["block/first", "Dense", "256", "100%"] in [[*row[:3], *row[-1:]] for row in rows]
+    assert "optimizer=SGD" in healthy
+    assert "Findings\n  None." in healthy
+
+
+def test_the_json_agrees_with_the_reader(logdir, capsys):
+    assert main(["report", str(logdir / "dead"), "--json"]) == 0
+    (summary,) = json.loads(capsys.readouterr().out)["runs"]
+    run = lv.read_run(logdir / "dead")
+    assert [f["message"] for f in summary["findings"]] == [f.message for f in lv.diagnose(run)]
+    assert summary["metrics"][0]["last"] == run.scalars("loss").values[-1]
+    assert summary["layers"][-1]["gradient_norm"] == run.statistic("gradient_norm", "head").values[-1]
+
+
+@pytest.mark.parametrize(
+    ("run", "level", "status"),
+    [
+        ("healthy", "warning", 0),
+        ("overfit", "error", 0),
+        ("overfit", "warning", 1),
+        ("dead", "warning", 1),
+        (".", "error", 1),
+    ],
+)
+def test_fail_on_gates_by_severity(logdir, run, level, status):
+    assert main(["report", str(logdir / run), "--fail-on", level]) == status
+
+
+@pytest.mark.parametrize("state", ["missing", "empty", "damaged"])
+def test_a_logdir_without_a_readable_run_cannot_pass_the_gate(tmp_path, capsys, state):
+    if state == "damaged":
+        write(tmp_path, steps=10)
+        for file in tmp_path.rglob("*tfevents*"):
+            file.write_bytes(b"not an event file" * 10)
+    assert (
+        main(["report", str(tmp_path / "no" if state == "missing" else tmp_path), "--fail-on", "error"]) == 2
+    )
+    assert str(tmp_path) in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("arguments", [[], ["report"], ["report", ".", "--fail-on", "note"]])
+def test_a_wrong_call_exits_with_2(arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(arguments)
+    assert stop.value.code == 2
+
+
+def test_names_cannot_steer_the_terminal_and_nan_is_valid_json(tmp_path, capsys):
+    name = "\x1b[2J名\nERROR"
+    with lv.Recorder(tmp_path, config={name: name}) as recorder:
+        recorder.log_scalars({name: np.inf}, step=1)
+        recorder.log_tensors({name: {"w": np.array([np.nan])}}, step=1)
+    main(["report", str(tmp_path)])
+    text = capsys.readouterr().out
+    assert "\x1b" not in text
+    assert "non-finite in \\x1b[2J名\\nERROR" in text
+    main(["report", str(tmp_path), "--json"])
+    (summary,) = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)["runs"]
+    assert (summary["metrics"][0]["name"], summary["metrics"][0]["last"]) == (name, "Infinity")
+
+
+def test_report_and_export_need_no_framework(logdir, tmp_path):
+    script = (
+        "import sys; sys.modules.update(dict.fromkeys(['tensorflow', 'keras', 'torch', 'jax', 'arviz_stats']));"
+        "from tb_layerview._cli.main import main;"
+        "sys.exit(main(['report', sys.argv[1]]) + main(['export', sys.argv[1], '--out', sys.argv[2]]))"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script, logdir, tmp_path / "out.csv"], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "dead-units" in done.stdout
