@@ -29,6 +29,18 @@ PAGE_BYTES = 2 * 2**20
 _SEGMENT = re.compile(r"([0-9]{1,9})-([0-9a-f]{6})(?:\.([0-9]{1,9})-([0-9a-f]{6}))?")
 
 
+CLAIMED_SPLITS = ("train", "validation", "test")
+"""A claim covers these directories. Any other standard directory holds a companion record itself."""
+ASIDE = " (layerview)"
+"""Follows the split in a directory's name while a stock callback writes to the usual one."""
+
+
+def split_directory(split: str, suffix: str) -> str:
+    """A split is the user's text, and must stay one harmless directory name."""
+    unsafe = r'[\x00-\x1f\ud800-\udfff/\\:*?"<>|]|^\.|(?<=tf)(?=events)|(?<=^layerview)$'
+    return re.sub(unsafe, "_", split).encode()[:200].decode(errors="ignore") + suffix
+
+
 def shard_stream(series: int) -> str:
     return f"shard-{series // SHARD_SIZE}"
 

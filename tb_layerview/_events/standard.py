@@ -23,16 +23,6 @@ def frame_scalars(values: Mapping[str, float], step: int) -> bytes:
     return b"".join(frames)
 
 
-def frame_keras_model(tag: str, model_json: str) -> bytes:
-    """A Keras model's JSON, which the Graphs tab draws as a conceptual graph."""
-    value = summary_pb2.Summary.Value(tag=tag)
-    value.metadata.plugin_data.plugin_name = "graph_keras_model"
-    value.metadata.plugin_data.content = b"1"
-    value.tensor.dtype = types_pb2.DT_STRING
-    value.tensor.string_val.append(model_json.encode())
-    return frame_value(value, 0)
-
-
 def frame_value(value: summary_pb2.Summary.Value, step: int) -> bytes:
     event = event_pb2.Event(wall_time=time.time(), step=step)
     event.summary.value.append(value)

@@ -13,6 +13,7 @@ from tb_layerview._core.limits import check_name
 from tb_layerview._core.series import KINDS, check_choice
 from tb_layerview._events.storage import locate
 from tb_layerview._record import active, arguments, frequency, resuming, workers
+from tb_layerview._record.media import embeddings, pixels
 from tb_layerview._record.recording import Recording, check_writable
 from tb_layerview._record.sampling.arguments import check_block
 from tb_layerview._record.sampling.sampler import sampler_of
@@ -94,6 +95,35 @@ class Recorder:
         """Records a histogram of each tensor in nested mappings, sequences or a pytree."""
         log_tensors(self._open(), tree, kind, step, split)
 
+    def log_images(self, images: Mapping[str, Any], *, step: int | None = None, split: str = "train") -> None:
+        """Writes images for the Images tab: by name an image, a batch, a Matplotlib figure, or a list.
+
+        Channels may be first or last. Floats run from 0 to 1 and integers from 0 to 255; values
+        beyond that widen the scale.
+        """
+        recording = self._open()
+        where = step_of(recording, step), check_name(split, "split")
+        recording.gallery.images(pixels.named_images(images), *where)
+
+    def log_embeddings(
+        self,
+        name: str,
+        vectors: Any,
+        labels: Any = None,
+        images: Any = None,
+        *,
+        step: int | None = None,
+        split: str = "train",
+    ) -> None:
+        """Writes vectors [points, dimensions] for the Projector tab.
+
+        `labels` has one for each point, or is a mapping of such columns. `images` are the points'
+        thumbnails, in any form that `log_images` takes.
+        """
+        recording = self._open()
+        where = step_of(recording, step), check_name(split, "split")
+        recording.gallery.embedding(embeddings.embedding_of(name, vectors, labels, images), *where)
+
     def log_draws(
         self, draws: Mapping[str, Any], stats: Mapping[str, Any] | None = None, warmup: bool = False
     ) -> None:
@@ -136,9 +166,12 @@ def step_of(recording: Recording, step: object) -> int:
 
 def log_scalars(recording: Recording, values: object, step: object, split: object, view: str) -> None:
     """Checks a user's arguments and records them."""
-    recording.scalars(
-        arguments.hold_scalars(values), step_of(recording, step), check_name(split, "split"), view
-    )
+    held, at = arguments.hold_scalars(values), step_of(recording, step)
+    recording.scalars(held, at, check_name(split, "split"), view)
+    if split == "train" and view == "batch":
+        recording.users_names.update(held)
+        if "loss" in held:
+            recording.users_loss = at, held["loss"]
 
 
 def log_tensors(recording: Recording, tree: object, kind: object, step: object, split: object) -> None:

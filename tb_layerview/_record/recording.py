@@ -29,6 +29,7 @@ from tb_layerview._record import drift, exits, measure, snapshots, workers
 from tb_layerview._record.companions import Companions
 from tb_layerview._record.guard import Guard, attempt, cause_of
 from tb_layerview._record.locks import ProcessLock
+from tb_layerview._record.media.gallery import Gallery
 from tb_layerview._record.points import Row
 from tb_layerview._record.resuming import Start
 from tb_layerview._record.schedule import Schedule
@@ -75,11 +76,20 @@ class Recording:
         self.closed = False
         self.guard = Guard(self.note)
         self.companions = Companions(log_dir, start.suffix, self.submit)
+        self.gallery = Gallery(self.companions, self.submit, self._complain)
         self.directory = log_dir / metadata.DIRECTORY / str(start.segment)
         self.origins = drift.Origins(start.origins)
         self.before_close: list[Callable[[], None]] = []
         """Called in order by `close`, while writing is still possible."""
+        self.is_abandoned: Callable[[], bool] = bool
+        """Whether the loop that opened this has raised, so that it is no longer active."""
         self.scalar_names: set[str] = set()
+        self.user_scalar_names: set[str] = set()
+        """Those that the user has logged; ours of the same name give way."""
+        self.users_names: set[str] = set()
+        """Scalars that the user logs for training batches. They win over ours of the same name."""
+        self.users_loss: tuple[int, float | Held] | None = None
+        """The latest of those that is named "loss", with its step."""
         self.sampler: Sampler | None = None
 
         self._writer = Writer(Sink(self.directory), self.guard)
@@ -194,6 +204,10 @@ class Recording:
                         measure.weight(value, path, self.origins) if tracked else measure.tensor(value)
                     )
             self.histograms(histograms, kind, step, split)
+            if self.write_images and self.writes and kind == "weights":
+                for path in histograms:
+                    with self.guard("Cannot picture the weights", path):
+                        self.gallery.weight(path, values[path], step, split)
 
     def histograms(
         self, histograms: Mapping[str, Histogram], kind: str, step: int, split: str = "train"
@@ -236,6 +250,10 @@ class Recording:
         self.closed = True
         self.mark(marks.Closed(self.step))
         self._writer.flush(closing=True)
+
+    def _complain(self, reason: str, topic: str) -> None:
+        if self.guard.warn(reason, topic):
+            self.note(reason)
 
     def _is_new(self, mark: marks.Mark) -> bool:
         with self._lock:

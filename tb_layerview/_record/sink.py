@@ -42,6 +42,8 @@ class Sink:
         self._companions[directory].pending += frames
 
     def file(self, location: Location, data: bytes) -> None:
+        """Files are written in the order of their latest content, and before standard events."""
+        self._files.pop(location, None)
         self._files[location] = data
 
     @property
@@ -51,12 +53,13 @@ class Sink:
 
     def push(self, progress: Callable[[], None]) -> None:
         """Raises OSError, and keeps what it could not write."""
-        for file in (self._segment, *self._companions.values()):
-            file.push(progress)
+        self._segment.push(progress)
         for location in list(self._files):
             location.write(self._files[location])
             del self._files[location]
             progress()
+        for file in self._companions.values():
+            file.push(progress)
 
     def move(self, directory: Location) -> None:
         """Renames the segment's directory. Raises OSError."""

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import threading
 from dataclasses import dataclass, field
+from typing import Any
 
+from tb_layerview._core import paths
 from tb_layerview._core.errors import unknown_name
 from tb_layerview._runs import layout
 from tb_layerview._runs.cache import Cache
 from tb_layerview._runs.log import RunLog
-from tb_layerview._runs.segment import Page, Segment
+from tb_layerview._runs.part import Part
+from tb_layerview._runs.pictures import Pictures
+from tb_layerview._runs.segment import Segment
 from tb_layerview._runs.source import Source
+from tb_layerview._runs.stock.follower import StockLog
+from tb_layerview._runs.stock.provider import StockProvider
 
 RUN_CACHE_BYTES = 1024 * 2**20
 SHARD_CACHE_BYTES = 256 * 2**20
@@ -19,6 +25,7 @@ SHARD_CACHE_BYTES = 256 * 2**20
 @dataclass
 class _Followed:
     segments: dict[str, Segment] = field(default_factory=dict)
+    stock: StockLog | None = None
     log: RunLog | None = None
 
 
@@ -28,14 +35,19 @@ class Catalog:
     def __init__(self, source: Source) -> None:
         self.source = source
         self._followed: Cache[_Followed] = Cache(RUN_CACHE_BYTES)
-        self._pages: Cache[Page] = Cache(SHARD_CACHE_BYTES)
+        self._pages: Cache[Any] = Cache(SHARD_CACHE_BYTES)
+        self._claims: dict[str, str] = {}
+        self._places: dict[str, layout.Place] = {}
         self._lock = threading.Lock()
 
     def places(self) -> dict[str, layout.Place]:
-        return layout.find_runs(self.source.directories())
+        directories = self.source.directories()
+        ours = layout.find_runs(directories)
+        self._places = ours
+        return ours | layout.find_stock_logs(self._stock_directories(directories, ours), ours)
 
     def names(self) -> list[str]:
-        """Reads no records."""
+        """Reads no records, unless it must tell our standard directories from a stock log beside them."""
         return list(self.places())
 
     def log(self, name: str, places: dict[str, layout.Place] | None = None) -> RunLog:
@@ -46,10 +58,42 @@ class Catalog:
         directories = places[name].directories
         with self._lock:
             run = self._followed.get(directories[0]) or _Followed()
-            run.segments = {d: run.segments.get(d) or Segment(d, self._pages) for d in directories}
-            parts = tuple(segment.refresh(self.source) for segment in run.segments.values())
+            parts = self._refresh(run, places[name])
             if run.log is None or (run.log.name, run.log.parts) != (name, parts):
                 run.log = RunLog(name, parts)
             # A log holds its parts' data once more, joined and sorted.
             self._followed.put(directories[0], run, 2 * sum(part.nbytes for part in parts))
             return run.log
+
+    def pictures(self, name: str) -> Pictures | None:
+        """As of the last listing. None for a run without standard directories, and without a server."""
+        place, source = self._places.get(name), self.source.stock
+        suffix = place and next((self._claims[d] for d in place.directories if d in self._claims), None)
+        if place is None or suffix is None or not isinstance(source, StockProvider):
+            return None
+        return Pictures(source, place, suffix)
+
+    def _refresh(self, run: _Followed, place: layout.Place) -> tuple[Part, ...]:
+        if place.stock_splits:
+            run.stock = run.stock or StockLog(self._pages)
+            splits = dict(zip(place.stock_splits, place.directories, strict=True))
+            return (run.stock.refresh(self.source.stock, splits),)
+        run.segments = {d: run.segments.get(d) or Segment(d, self._pages) for d in place.directories}
+        return tuple(segment.refresh(self.source) for segment in run.segments.values())
+
+    def _stock_directories(self, directories: list[str], ours: dict[str, layout.Place]) -> list[str]:
+        source, present = self.source, set(directories)
+        others = source.stock.foreign([d for d in directories if not layout.segment_name(d)])
+        # A claim is never withdrawn, so the source is asked only about what is still unexplained.
+        others = layout.unclaimed(others, {d: suffix for d, suffix in self._claims.items() if d in present})
+        parents = {paths.parent(d) or "." for d in others if d != "."}
+        beside = [place for place in ours.values() if place.log_dir in parents]
+        if not beside:
+            return others
+        loaded = source.stock.loaded([place.directories[0] for place in beside])
+        self._claims = source.companion_suffixes()
+        # Until a run's own records are in, its standard directories would pass for a stock log.
+        undecided = set() if loaded else {place.log_dir for place in beside}
+        return [
+            d for d in layout.unclaimed(others, self._claims) if (paths.parent(d) or ".") not in undecided
+        ]

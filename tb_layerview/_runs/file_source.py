@@ -12,6 +12,7 @@ from tb_layerview._core.marks import Note
 from tb_layerview._events import framing, metadata, records
 from tb_layerview._events.files import is_event_file
 from tb_layerview._events.storage import Location
+from tb_layerview._runs.stock.files import StockFiles
 
 
 class _Place(NamedTuple):
@@ -40,6 +41,7 @@ class FileSource:
                 parts = [part for part in (below, directory) if part != "."]
                 self.files["/".join(parts) or "."] = found
         self._indexes: dict[str, _Index] = {}
+        self.stock = StockFiles(root, self.files)
 
     def directories(self) -> list[str]:
         return list(self.files)

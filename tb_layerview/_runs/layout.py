@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from tb_layerview._core import paths
 from tb_layerview._events import metadata
 from tb_layerview._events.metadata import SegmentName
+
+_FOLDED = ("train", "validation")
+_FOLDED_BESIDE_TRAIN = ("val", "valid", "eval", "test")
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,8 @@ class Place:
     log_dir: str
     directories: tuple[str, ...]
     """Its segments, oldest first."""
+    stock_splits: tuple[str, ...] = ()
+    """For a stock log, the split that each of the directories holds; "" for `log_dir` itself."""
 
 
 def segment_name(directory: str) -> SegmentName | None:
@@ -41,4 +46,30 @@ def find_runs(directories: Iterable[str]) -> dict[str, Place]:
             name = paths.unique(log_dir, taken) if i else log_dir
             taken.add(name)
             runs[name] = Place(log_dir, tuple(segments))
+    return runs
+
+
+def unclaimed(directories: Iterable[str], suffixes: Mapping[str, str]) -> list[str]:
+    """Leaves out the standard directories of our runs. `suffixes` is as `Source.companion_suffixes`."""
+    claimed = set(suffixes)
+    for segment in filter(segment_name, suffixes):
+        parent = paths.parent(paths.parent(segment))
+        claimed.update(paths.join(parent, split + suffixes[segment]) for split in metadata.CLAIMED_SPLITS)
+    return [directory for directory in directories if directory not in claimed]
+
+
+def find_stock_logs(directories: Collection[str], taken: Collection[str]) -> dict[str, Place]:
+    """Stock logs by name, with their directories for the splits folded together."""
+    found: dict[str, dict[str, str]] = defaultdict(dict)
+    present = set(directories)
+    for directory in sorted(directories):
+        parent, _, name = directory.rpartition("/")
+        if name in _FOLDED or (name in _FOLDED_BESIDE_TRAIN and paths.join(parent, "train") in present):
+            found[parent or "."][name] = directory
+        else:
+            found[directory][""] = directory
+    runs: dict[str, Place] = {}
+    for log_dir in sorted(found, key=paths.natural_key):
+        name = paths.unique(f"{log_dir} (stock)", {*taken, *found, *runs}) if log_dir in taken else log_dir
+        runs[name] = Place(log_dir, tuple(found[log_dir].values()), tuple(found[log_dir]))
     return runs

@@ -10,6 +10,7 @@ from tensorboard.data import provider
 
 from tb_layerview._core.marks import Note
 from tb_layerview._events import metadata
+from tb_layerview._runs.stock.provider import StockProvider
 
 ALL_POINTS = 2**31 - 1
 """A read must name a size to sample down to."""
@@ -23,6 +24,7 @@ class ProviderSource:
         self.provider = data_provider
         self.context = context
         self.experiment = experiment
+        self.stock = StockProvider(data_provider, context, experiment)
 
     def directories(self) -> list[str]:
         runs = self.provider.list_runs(self.context, experiment_id=self.experiment)

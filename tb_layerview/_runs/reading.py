@@ -13,7 +13,7 @@ from tb_layerview._runs.run import Run
 
 
 def read_run(log_dir: str | os.PathLike[str], superseded: bool = False) -> Run:
-    """The newest run written with that `log_dir`.
+    """The newest run written with that `log_dir`, or else the stock log that lies there.
 
     With `superseded`, it also holds the points that a resume has replaced.
     """
@@ -21,6 +21,7 @@ def read_run(log_dir: str | os.PathLike[str], superseded: bool = False) -> Run:
     catalog = Catalog(FileSource(root))
     places = catalog.places()
     here = [name for name, place in places.items() if place.log_dir == "."]
+    here.sort(key=lambda name: not places[name].stock_splits)
     if not here:
         below = ", ".join(map(repr, list(places)[:5]))
         hint = f" Runs below it: {below}; read_runs returns them all." if below else ""

@@ -6,10 +6,15 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from tb_layerview._core.marks import Note
+from tb_layerview._runs.stock.source import StockSource
 
 
 class Source(Protocol):
     """A logdir. Directories are named relative to it, with "/", and "." is the logdir itself."""
+
+    @property
+    def stock(self) -> StockSource:
+        """What other writers have left in the same logdir."""
 
     def directories(self) -> list[str]:
         """Those that hold event files."""
@@ -24,4 +29,7 @@ class Source(Protocol):
         """What is known to be wrong with a directory's files."""
 
     def companion_suffixes(self) -> dict[str, str]:
-        """For each segment that writes standard summaries, the suffix of their directories."""
+        """For each segment that writes standard summaries, the suffix of their directories.
+
+        A directory that is no segment is listed if it says itself that it belongs to a run.
+        """

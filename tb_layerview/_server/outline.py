@@ -24,6 +24,7 @@ from tb_layerview._core.marks import (
 )
 from tb_layerview._runs.log import RunLog
 from tb_layerview._server.frames import Frame, known_fields
+from tb_layerview._server.pictures import pictured
 from tb_layerview._server.query import Query
 
 _SHOWN = (EpochStart, EpochEnd, Gap, Label, Missing, NonFinite, Skipped, Spike)
@@ -59,6 +60,8 @@ def layout(query: Query) -> Frame:
     for key in log.series_keys:
         series[key.path].append((key.kind, key.split))
     nodes = [{**known_fields(node), "series": series.get(node.path, ())} for node in log.nodes]
+    with_picture = pictured(query)
+    nodes = [{**node, "pictured": True} if node["path"] in with_picture else node for node in nodes]
     return Frame(
         {"nodes": nodes, "scalars": [key._asdict() for key in log.scalar_keys], "config": log.config}
     )

@@ -16,7 +16,17 @@ from tb_layerview._events.metadata import PLUGIN_NAME
 from tb_layerview._runs.catalog import Catalog
 from tb_layerview._runs.log import RunLog
 from tb_layerview._runs.provider_source import ProviderSource
-from tb_layerview._server import assets, curves, findings, frames, outline, overview, public, tensors
+from tb_layerview._server import (
+    assets,
+    curves,
+    findings,
+    frames,
+    outline,
+    overview,
+    pictures,
+    public,
+    tensors,
+)
 from tb_layerview._server.frames import Frame
 from tb_layerview._server.query import MAX_QUERY_BYTES, Query, RequestError, batch_of
 
@@ -42,6 +52,7 @@ TAB: dict[str, Callable[[Query], Frame]] = {
     "bands": tensors.bands,
     "ridges": tensors.ridges,
     "histogram": tensors.histogram,
+    "picture": pictures.picture,
 }
 """Below `_tab/`, for `ask` and `Plot.read` in static/. Batching and sending only what is new come free."""
 

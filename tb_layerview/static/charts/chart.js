@@ -24,6 +24,7 @@ import { saveCsv, savePng } from "./saving.js";
  * @property {number} width
  * @property {number} height
  * @property {boolean} large
+ * @property {(work: Promise<unknown>) => void} waitFor the chart is busy, and painted again when that is done
  * @property {(route: string, params: {run: string} & Record<string, unknown>, window?: object) =>
  *   import("../api.js").Frame | undefined} read see `feeds.js`; the chart is painted again when it arrives
  *
@@ -148,7 +149,12 @@ export class Chart {
       failure ||= error;
       return frame;
     };
-    const result = this.spec.paint({ context, width, height, large, read: readFeed });
+    /** @type {Plot["waitFor"]} */
+    const waitFor = (work) => {
+      waiting = true;
+      work.then(() => this.invalidate());
+    };
+    const result = this.spec.paint({ context, width, height, large, read: readFeed, waitFor });
     this.painted = typeof result === "string" ? undefined : result;
     const reason = typeof result === "string" && !waiting ? result : "";
     const message = failure || (waiting && state.offline ? "TensorBoard is not answering." : reason);

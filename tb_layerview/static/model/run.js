@@ -11,6 +11,7 @@
  * @property {string} [activation]
  * @property {string} [variety]
  * @property {string} [same_as]
+ * @property {boolean} [pictured]
  * @property {[string, string][]} [series] the kinds and splits recorded under this path
  *
  * @typedef {{name: string, split: string, view: string}} ScalarKey

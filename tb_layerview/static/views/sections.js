@@ -3,6 +3,7 @@
 import { goTo, navigation } from "../actions.js";
 import { paintBands } from "../charts/bands.js";
 import { chart } from "../charts/chart.js";
+import { paintPicture } from "../charts/picture.js";
 import { paintHistogram, paintRidges } from "../charts/shapes.js";
 import { choice, fill, h, panel } from "../dom.js";
 import { counted, shapeText } from "../model/format.js";
@@ -77,6 +78,7 @@ export function sectionsView() {
   watch(["model", "scope", "filter", "split"], () => {
     const { model } = state;
     const kinds = KINDS.filter((kind) => model.root.kinds.has(kind));
+    if (model.nodes.some((node) => picturesOf(node).length)) kinds.splice(1, 0, "image");
     const { matching } = filtered(model, state.filter);
     const scope = model.find(state.scope)?.path ?? "";
     const columns = kinds.length === 1 ? 3 : kinds.length;
@@ -121,6 +123,25 @@ function sourcesOf(node, kind) {
   });
 }
 
+/** @param {ModelNode} node */
+function picturesOf(node) {
+  return sourcesOf(node, "weights").filter(({ run }) => node.inRun.get(run)?.pictured);
+}
+
+/** Of several runs, the first that has one. @param {ModelNode} node */
+function pictureCell(node) {
+  const [source] = picturesOf(node);
+  if (!source) return h("div");
+  return chart({
+    kind: "image",
+    title: `${node.path} image`,
+    caption: () => [h("b", {}, node.name), state.loaded.length > 1 ? `image, ${source.run}` : "image"],
+    height: CHART_HEIGHT,
+    watch: ["step"],
+    paint: (plot) => paintPicture(plot, source),
+  });
+}
+
 /** Row by row. A layer's outputs go down the activations column, beside its weights.
  * @param {ModelNode} layer @param {string[]} kinds @param {Set<string>} matching @returns {Cell[]} */
 function cellsOf(layer, kinds, matching) {
@@ -131,7 +152,8 @@ function cellsOf(layer, kinds, matching) {
   const outputs = own.filter((node) => has(node, "activations"));
   const weights = own.filter(
     (node) =>
-      (node.same_as && node !== layer) || kinds.some((kind) => kind !== "activations" && has(node, kind)),
+      (node.same_as && node !== layer) ||
+      kinds.some((kind) => kind !== "activations" && kind !== "image" && has(node, kind)),
   );
   if (!outputs.length && weights.length && statedReason("activations", layer.path) && layer.path)
     outputs.push(layer);
@@ -166,6 +188,7 @@ function heading(layer) {
 function cell(content) {
   if (!content) return h("div");
   const { node, kind } = content;
+  if (kind === "image") return pictureCell(node);
   const sources = sourcesOf(node, kind);
   if (!sources.length && node.same_as) {
     const link = h("button", { class: "link", click: () => goTo(node.same_as ?? null, null) }, node.same_as);

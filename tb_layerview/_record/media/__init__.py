@@ -1,0 +1,1 @@
+"""Images, embeddings and graphs, for TensorBoard's own tabs."""

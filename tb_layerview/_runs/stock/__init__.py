@@ -1,0 +1,1 @@
+"""Logs of the stock Keras callback, `tf.summary` and PyTorch's `SummaryWriter`, read as runs."""

@@ -1,0 +1,76 @@
+"""Stock logs read straight from their files, with every point."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tb_layerview._core.marks import Note
+from tb_layerview._events import framing, stock
+from tb_layerview._events.files import SUFFIX
+from tb_layerview._events.stock import Point
+from tb_layerview._events.storage import Location
+
+
+@dataclass
+class _Contents:
+    points: dict[str, dict[str, list[Point]]] = field(default_factory=lambda: defaultdict(dict))
+    """By plugin and tag."""
+    plugins: dict[str, str] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
+
+
+class StockFiles:
+    """Each directory is scanned once, when it is first needed."""
+
+    def __init__(self, root: Location, files: Mapping[str, Sequence[str]]) -> None:
+        self._root = root
+        self._files = files
+        self._scanned: dict[str, _Contents] = {}
+
+    def foreign(self, directories: Sequence[str]) -> list[str]:
+        return [d for d in directories if not all(name.endswith(SUFFIX) for name in self._files[d])]
+
+    def loaded(self, segments: Sequence[str]) -> bool:
+        return True
+
+    def tags(self, directory: str, plugin: str) -> dict[str, Hashable]:
+        found = self._contents(directory).points[plugin]
+        return {tag: (len(points), points[-1].wall_time) for tag, points in found.items()}
+
+    def read(self, directory: str, plugin: str, tags: Sequence[str]) -> Iterator[tuple[str, list[Point]]]:
+        found = self._contents(directory).points[plugin]
+        return ((tag, found[tag]) for tag in tags if tag in found)
+
+    def keras_model(self, directory: str) -> bytes | None:
+        models = self._contents(directory).points[stock.KERAS_MODEL]
+        return next((points[-1].value for points in models.values()), None)
+
+    def notes(self, directory: str) -> list[Note]:
+        return self._contents(directory).notes
+
+    def _contents(self, directory: str) -> _Contents:
+        if directory not in self._scanned:
+            contents = _Contents()
+            for name in self._files.get(directory, ()):
+                try:
+                    _scan(self._root / directory / name, contents)
+                except OSError as error:
+                    contents.notes.append(Note(f"{name} cannot be read: {error.strerror or error}."))
+            self._scanned[directory] = contents
+        return self._scanned[directory]
+
+
+def _scan(location: Location, contents: _Contents) -> None:
+    found, damage = 0, []
+    with location.open() as file:
+        for item in framing.scan(file):
+            if isinstance(item, framing.Damage):
+                damage.append(item)
+                continue
+            found += 1
+            for plugin, tag, point in stock.parse(item.data, contents.plugins):
+                contents.points[plugin].setdefault(tag, []).append(point)
+    if reason := framing.describe(found, damage):
+        contents.notes.append(Note(f"{location.name} {reason}."))

@@ -1,0 +1,69 @@
+"""Follows one stock log, as `Segment` follows one of ours."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tb_layerview._core.distribution import Distribution
+from tb_layerview._core.series import SeriesKey
+from tb_layerview._core.table import Table
+from tb_layerview._events import stock
+from tb_layerview._runs.cache import Cache
+from tb_layerview._runs.part import Part
+from tb_layerview._runs.stock import buckets, directory
+from tb_layerview._runs.stock.assembly import Assembly, Origin
+from tb_layerview._runs.stock.directory import Directory
+from tb_layerview._runs.stock.source import StockSource
+
+_ByStep = dict[int, NDArray[Any]]
+
+
+class StockLog:
+    def __init__(self, cache: Cache[Any]) -> None:
+        self._cache = cache
+        self._directories: dict[str, Directory] = {}
+        self._part: Part | None = None
+
+    def refresh(self, source: StockSource, splits: Mapping[str, str]) -> Part:
+        """`splits` gives each split's directory. Without anything new, returns the same object."""
+        current = {
+            split: directory.refresh(self._directories.get(split) or Directory(path, {}, {}), source)
+            for split, path in splits.items()
+        }
+        if self._part is None or current != self._directories:
+            assembly = Assembly(current)
+            self._directories = current
+            self._part = assembly.part(functools.partial(self._distributions, source, assembly.origins))
+        return self._part
+
+    def _distributions(
+        self, source: StockSource, origins: Mapping[SeriesKey, Origin], rows: Mapping[SeriesKey, Table]
+    ) -> dict[SeriesKey, list[Distribution | None]]:
+        found = self._histograms(source, [origins[key] for key in rows])
+        result: dict[SeriesKey, list[Distribution | None]] = {}
+        for key, table in rows.items():
+            by_step, steps = found.get(origins[key], {}), origins[key].track.steps[table.origins].tolist()
+            # While a log grows, TensorBoard's sampling drops points that it had before.
+            result[key] = [buckets.distribution(by_step[step]) if step in by_step else None for step in steps]
+        return result
+
+    def _histograms(self, source: StockSource, origins: list[Origin]) -> dict[Origin, _ByStep]:
+        found: dict[Origin, _ByStep] = {}
+        wanted: dict[str, dict[str, Origin]] = defaultdict(dict)
+        for origin in origins:
+            version, by_step = self._cache.get(("stock", origin.directory, origin.tag)) or (None, {})
+            if version == origin.track.version:
+                found[origin] = by_step
+            else:
+                wanted[origin.directory][origin.tag] = origin
+        for path, by_tag in wanted.items():
+            for tag, points in source.read(path, stock.HISTOGRAMS, list(by_tag)):
+                by_step = found[by_tag[tag]] = {point.step: point.value for point in points}
+                size = sum(200 + value.nbytes for value in by_step.values())
+                self._cache.put(("stock", path, tag), (by_tag[tag].track.version, by_step), size)
+        return found

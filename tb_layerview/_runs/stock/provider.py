@@ -1,0 +1,82 @@
+"""Stock logs as TensorBoard's data provider delivers them: sampled, unless the user lifts that."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+from tensorboard.data import provider
+
+from tb_layerview._core.marks import Note
+from tb_layerview._events import metadata, stock
+from tb_layerview._events.stock import Point
+
+ALL_POINTS = 2**31 - 1
+_FIRST_TAGS = 8
+_REPLY_BYTES = 32 * 2**20
+"""What a reply aims at. Tags differ in size, and gRPC refuses more than 256 MiB."""
+
+_SAMPLING = Note(
+    "TensorBoard samples stock logs, by default down to 1,000 points a scalar and 500 histograms a tag, "
+    "so spikes may be missing. Start it with --samples_per_plugin scalars=0,histograms=0 to keep all."
+)
+
+
+class StockProvider:
+    def __init__(self, data_provider: Any, context: Any, experiment: str) -> None:
+        self.provider = data_provider
+        self.context = context
+        self._experiment = experiment
+
+    def foreign(self, directories: Sequence[str]) -> list[str]:
+        return list(directories)
+
+    def loaded(self, segments: Sequence[str]) -> bool:
+        first = [metadata.tag_of(metadata.MANIFEST, 0)]
+        listing = self.call(self.provider.list_tensors, metadata.PLUGIN_NAME, segments, first)
+        return sum(map(bool, listing.values())) >= len(segments)
+
+    def tags(self, directory: str, plugin: str) -> dict[str, Hashable]:
+        method = self.provider.list_scalars if plugin == stock.SCALARS else self.provider.list_tensors
+        return {
+            tag: (series.max_step, series.max_wall_time)
+            for tags in self.call(method, plugin, [directory], None).values()
+            for tag, series in tags.items()
+        }
+
+    def read(self, directory: str, plugin: str, tags: Sequence[str]) -> Iterator[tuple[str, list[Point]]]:
+        scalars = plugin == stock.SCALARS
+        method = self.provider.read_scalars if scalars else self.provider.read_tensors
+        start, count, largest = 0, _FIRST_TAGS, 1
+        while batch := tags[start : start + count]:
+            for found in self.call(method, plugin, [directory], batch, downsample=ALL_POINTS).values():
+                for tag, data in found.items():
+                    points = [Point(p.step, p.wall_time, p.value if scalars else p.numpy) for p in data]
+                    largest = max(largest, sum(24 if scalars else p.value.nbytes for p in points))
+                    yield tag, points
+            start += count
+            count = min(max(_REPLY_BYTES // largest, 1), 4 * count)
+
+    def keras_model(self, directory: str) -> bytes | None:
+        method = self.provider.read_blob_sequences
+        for tags in self.call(method, stock.KERAS_MODEL, [directory], ["keras"], downsample=1).values():
+            for blob in (blob for data in tags.values() for point in data for blob in point.values):
+                return bytes(self.provider.read_blob(self.context, blob_key=blob.blob_key))
+        return None
+
+    def notes(self, directory: str) -> list[Note]:
+        return [_SAMPLING]
+
+    def call(
+        self, method: Any, plugin: str, directories: Sequence[str], tags: Sequence[str] | None, **more: int
+    ) -> Any:
+        # On Windows the Python loader names runs with backslashes.
+        runs = {*directories, *(directory.replace("/", os.sep) for directory in directories)}
+        return method(
+            self.context,
+            experiment_id=self._experiment,
+            plugin_name=plugin,
+            run_tag_filter=provider.RunTagFilter(runs=runs, tags=tags),
+            **more,
+        )

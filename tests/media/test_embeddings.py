@@ -1,0 +1,126 @@
+import numpy as np
+import pytest
+from google.protobuf import text_format
+from PIL import Image
+from tensorboard.plugins.projector import ProjectorConfig
+
+import tb_layerview as lv
+from tb_layerview._record.media.label_files import read_labels
+
+VECTORS = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32)
+WORDS = ["café", "naïve, very", 'say "hi"', "007"]
+TABLE = {"word": WORDS, "count": ["1", "2", "3", "4"]}
+
+
+def entries(log_dir):
+    """The config's entries, each with the text of its labels."""
+    directory = log_dir / "projector"
+    config = text_format.Parse((directory / "projector_config.pbtxt").read_text(), ProjectorConfig())
+    return [
+        (e, e.metadata_path and (directory / e.metadata_path).read_text("utf-8")) for e in config.embeddings
+    ]
+
+
+def test_vectors_are_exact_and_each_label_stays_one_line(tmp_path):
+    with lv.Recorder(tmp_path) as recorder:
+        recorder.log_embeddings(
+            "語/../x", VECTORS, labels=["a\tb", "c\r\nd\u2028", "", "  ", "日本語"], step=3
+        )
+    ((entry, labels),) = entries(tmp_path)
+    assert entry.tensor_name == "語/../x (step 3)"
+    np.testing.assert_array_equal(np.loadtxt(tmp_path / "projector" / entry.tensor_path, np.float32), VECTORS)
+    assert labels.splitlines() == ["a\\tb", "c\\r\\nd\\u2028", "(empty)", "␣␣", "日本語"]
+
+
+def test_only_several_columns_get_a_header(tmp_path):
+    with lv.Recorder(tmp_path) as recorder:
+        recorder.log_embeddings("one", VECTORS[:2], {"class": np.array([7, 8])})
+        recorder.log_embeddings("two", VECTORS[:2], {"class": [b"x", b"y"], "p": np.float32([0.1, 2])})
+    assert [labels for _, labels in entries(tmp_path)] == ["class\tp\nx\t0.1\ny\t2.0\n", "7\n8\n"]
+
+
+def test_thumbnails_fill_a_square_by_rows(tmp_path):
+    thumbnails = np.arange(1, 5, dtype=np.uint8)[:, None, None] * np.ones((4, 6, 6), np.uint8)
+    with lv.Recorder(tmp_path) as recorder:
+        recorder.log_embeddings("e", VECTORS[:4], images=thumbnails)
+    ((entry, _),) = entries(tmp_path)
+    sprite = np.asarray(Image.open(tmp_path / "projector" / entry.sprite.image_path))
+    assert list(entry.sprite.single_image_dim) == [6, 6]
+    assert sprite[::6, ::6, 0].tolist() == [[1, 2], [3, 4]]
+
+
+def test_a_resumed_run_keeps_its_earlier_embeddings(tmp_path):
+    for step, split in ((1, "train"), (2, "test")):
+        with lv.Recorder(tmp_path, resume="always") as recorder:
+            recorder.log_embeddings("e", VECTORS, step=step, split=split)
+    assert [entry.tensor_name for entry, _ in entries(tmp_path)] == ["e (test, step 2)", "e (step 1)"]
+    assert list(lv.read_runs(tmp_path)) == ["."]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((VECTORS[0],), r"'e' has shape \(3,\)"),
+        ((VECTORS, ["a"]), "'e' has 5 vectors and 1 labels"),
+        ((VECTORS, {"a": range(5), "b": range(4)}), "4 labels in 'b'"),
+        ((VECTORS, "abcde"), "labels of 'e' are a str"),
+        ((VECTORS, np.zeros((5, 2))), "2 entries a point"),
+        ((VECTORS, None, np.zeros((2, 8, 8, 3))), "5 vectors and 2 images"),
+    ],
+)
+def test_a_mismatch_raises_with_the_name_and_the_counts(tmp_path, arguments, message):
+    with lv.Recorder(tmp_path) as recorder, pytest.raises(lv.LayerViewError, match=message):
+        recorder.log_embeddings("e", *arguments)
+
+
+def test_non_finite_vectors_are_left_out_with_one_warning_and_a_note(tmp_path):
+    with lv.Recorder(tmp_path) as recorder, pytest.warns(lv.LayerViewWarning, match="NaN or Inf") as caught:
+        for step in range(3):
+            recorder.log_embeddings("e", VECTORS * (np.nan if step else 1), step=step)
+    assert len(caught) == len(entries(tmp_path)) == len(lv.read_run(tmp_path).notes) == 1
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_label_file_reads_the_same_in_any_encoding_and_line_ending(encoding, newline):
+    for ending in ("", newline, newline * 3):
+        labels = read_labels((newline.join(WORDS) + ending).encode(encoding), 4, "f")
+        assert labels.columns == {"label": WORDS}
+        assert bool(labels.doubt) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'word\tcount\ncafé\t1\nnaïve, very\t2\nsay "hi"\t3\n007\t4\n',
+        'word\tcount\t\ncafé\t1\t\n"naïve, very"\t2\t\n"say ""hi"""\t3\t\n007\t4\t\n\t\t\n',
+        'word,count\ncafé,1\n"naïve, very",2\n"say ""hi""",3\n007,4',
+        'sep=;\nword;count\ncafé;1\nnaïve, very;2\n\n"say ""hi""";3\n007;4\n',
+    ],
+)
+def test_a_table_reads_the_same_however_a_spreadsheet_saved_it(text):
+    assert read_labels(text.encode(), 4, "f").columns == TABLE
+
+
+@pytest.mark.parametrize(
+    "words", [["", "[UNK]", "a"], ['"', "a", '"'], ["a", " ", ""], ["a,b", "c,d", "e,f"]]
+)
+def test_a_vocabulary_keeps_its_blank_and_odd_tokens(words):
+    assert read_labels("".join(f"{word}\n" for word in words).encode(), 3, "f").columns == {"label": words}
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"a\nb\n", "f has 2 lines for 3 vectors"),
+        (b"", "f has 0 lines"),
+        (b"a\t1\nb\t2\nc\t3\n", "a header line"),
+        (b"a\nb\tc\nd\n", "Line 2 of f has 2 columns"),
+        ("a\nb\nшипя".encode("cp1251"), "Line 3 of f is not text in UTF-8"),
+    ],
+)
+def test_a_label_file_that_does_not_fit_is_refused_with_the_cause(data, message):
+    with pytest.raises(lv.LayerViewError, match=message):
+        read_labels(data, 3, "f")

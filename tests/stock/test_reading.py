@@ -1,0 +1,193 @@
+"""Each test runs on the files, and through TensorBoard's data provider under both loaders."""
+
+import contextlib
+
+import numpy as np
+import pytest
+from tensorboard import context
+from tensorboard.backend.event_processing import data_provider, plugin_event_multiplexer
+from tensorboard.data import server_ingester
+from tensorboard.util import grpc_util
+
+import tb_layerview as lv
+from tb_layerview._runs.catalog import Catalog
+from tb_layerview._runs.provider_source import ProviderSource
+from tests.serving import eventually
+from tests.stock.conftest import BATCHES, EPOCHS
+
+pytestmark = pytest.mark.slow
+
+NAMES = {"both", "both (stock)", "epochs_only", "every_third", "keras", "tf", "torch", "twice", "validated"}
+ENDS = [BATCHES * (epoch + 1) for epoch in range(EPOCHS)]
+
+
+@contextlib.contextmanager
+def provided(root, loader):
+    if loader == "python":
+        multiplexer = plugin_event_multiplexer.EventMultiplexer(
+            tensor_size_guidance={"scalars": 1000, "histograms": 500, "layerview": 0}
+        )
+        multiplexer.AddRunsFromDirectory(str(root)).Reload()
+        provider = data_provider.MultiplexerDataProvider(multiplexer, str(root))
+        yield Catalog(ProviderSource(provider, context.RequestContext(), ""))
+        return
+    ingester = server_ingester.SubprocessServerDataIngester(
+        server_ingester.get_server_binary(),
+        str(root),
+        reload_interval=1,
+        channel_creds_type=grpc_util.ChannelCredsType.LOCAL,
+        samples_per_plugin={"layerview": 0},
+    )
+    ingester.start()
+    try:
+        yield Catalog(ProviderSource(ingester.data_provider, context.RequestContext(), ""))
+    finally:
+        ingester._stdin_handle.close()
+
+
+@pytest.fixture(scope="module", params=["files", "python", "rust"])
+def way(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def runs(logs, way):
+    if way == "files":
+        yield lv.read_runs(logs.root)
+        return
+    with provided(logs.root, way) as catalog:
+        written = {path.parent for path in logs.root.rglob("*tfevents*")}
+        eventually(lambda: len(catalog.source.directories()) == len(written))
+        yield {name: lv.Run(catalog.log(name)) for name in catalog.names()}
+
+
+def noted(run, text):
+    return [note for note in run.notes if text in note.reason]
+
+
+def test_splits_fold_into_one_run_and_our_own_directories_are_no_runs(runs):
+    assert set(runs) == NAMES
+    assert runs["keras"].splits == ["train", "validation"]
+    assert runs["tf"].splits == ["train", "test"]
+    assert runs["both"].scalar_names() == ["ours"]
+    assert runs["both (stock)"].scalar_names() == ["Loss/train"]
+
+
+def test_keras_batch_scalars_are_running_and_pair_with_epochs_on_one_axis(runs, logs):
+    run = runs["keras"]
+    assert run.scalar_names() == []
+    assert run.scalar_names(view="running") == ["loss", "mae"]
+    assert run.scalar_names(split="validation", view="epoch") == ["loss", "mae"]
+    assert run.scalars("loss", view="running").steps.tolist() == list(range(1, ENDS[-1] + 1))
+    for split, name in (("train", "loss"), ("validation", "val_loss")):
+        epochs = run.scalars("loss", split=split, view="epoch")
+        assert epochs.steps.tolist() == ENDS
+        np.testing.assert_allclose(epochs.values, logs.history[name], rtol=1e-6)
+    assert noted(run, "means since the epoch began")
+    assert not noted(run, "those steps are estimated")
+
+
+def test_keras_histograms_have_paths_types_and_the_order_of_the_model(runs, logs):
+    run = runs["keras"]
+    assert [(layer.path, layer.type) for layer in run.layers] == [
+        (n, "Dense") for n in ("twin", "zeta", "alpha")
+    ]
+    kernel = run.histograms("zeta/kernel")
+    assert kernel.steps.tolist() == ENDS
+    assert kernel.count.tolist() == [240] * EPOCHS
+    np.testing.assert_allclose([kernel.min[-1], kernel.max[-1]], [logs.kernel.min(), logs.kernel.max()], 1e-6)
+    assert kernel.std[-1] == pytest.approx(logs.kernel.std(), rel=0.03)
+    assert np.isnan(kernel.zeros).all() and np.isnan(kernel.nonfinite).all()
+    edges, counts = kernel.bins(-1)
+    assert np.abs(counts - np.histogram(logs.kernel, edges)[0]).sum() <= 2
+    assert noted(run, "estimated from the bins") and noted(run, "Gradients are not recorded")
+
+
+def test_a_tag_that_several_weights_share_is_named(runs):
+    assert {note.path for note in noted(runs["keras"], "share this tag")} == {"twin/kernel", "twin/bias"}
+
+
+def test_epochs_are_placed_by_what_the_log_holds_or_left_as_numbers(runs):
+    # Keras leaves out the epochs that do not end on a multiple of update_freq.
+    assert runs["every_third"].scalars("loss", view="epoch").steps.tolist() == [15, 30]
+    assert runs["validated"].scalars("loss", view="epoch").steps.tolist() == [5, 10, 15, 20, 25]
+    assert runs["validated"].scalars("loss", view="epoch", split="validation").steps.tolist() == [10, 20]
+    assert runs["epochs_only"].histograms("zeta/bias").steps.tolist() == [0, 1, 2]
+    assert noted(runs["epochs_only"], "epoch numbers")
+
+
+def test_a_second_fit_replaces_the_first(runs, logs, way):
+    epochs = runs["twice"].scalars("loss", view="epoch")
+    assert epochs.steps.tolist() == ENDS[:2]
+    np.testing.assert_allclose(epochs.values, logs.second["loss"], rtol=1e-6)
+    # The fast loader has dropped the earlier points before they can be noticed.
+    assert bool(noted(runs["twice"], "Steps go back")) == (way != "rust")
+
+
+def test_tf_summary_tags_split_on_slashes_only(runs):
+    run = runs["tf"]
+    assert run.histogram_paths() == ["broken", "constant", "v1.5/kernel"]
+    assert run.histogram_paths(kind="gradients", split="test") == ["v1.5/kernel"]
+    assert run.scalar_names() == ["loss", "batch_size"]
+    constant = run.histograms("constant")
+    assert (constant.mean[0], constant.std[0], constant.bins(0)[1].tolist()) == (2, 0, [7])
+    assert [(note.path, note.step) for note in noted(run, "no bins")] == [("broken", 2)]
+    assert np.isnan(run.histograms("broken").quantiles([0.5])[2]).all()
+
+
+def test_pytorch_tags_split_on_dots_in_natural_order(runs):
+    run = runs["torch"]
+    assert run.histogram_paths() == ["blocks/2/bias", "blocks/2/weight", "blocks/10/weight"]
+    assert run.histogram_paths(kind="gradients") == ["blocks/2/weight", "blocks/10/weight"]
+    assert run.statistic("gradient_norm").values == pytest.approx([2.0] * 3, rel=0.02)
+    zeros = run.histograms("blocks/2/bias")
+    assert (zeros.min[0], zeros.max[0], zeros.bins(0)[1].sum()) == (0, 0, 5)
+
+
+@pytest.mark.parametrize(("name", "path"), [("torch", "blocks/2/weight"), ("tf", "v1.5/kernel")])
+def test_estimates_from_bins_are_near_the_truth(runs, logs, name, path):
+    histograms, values = runs[name].histograms(path), logs.normal + 1
+    assert histograms.count[1] == len(values)
+    assert [histograms.mean[1], histograms.std[1]] == pytest.approx([values.mean(), values.std()], abs=0.01)
+    levels = [0, 0.05, 0.5, 0.95, 1]
+    np.testing.assert_allclose(histograms.quantiles(levels)[1], np.quantile(values, levels), atol=0.03)
+    edges, counts = histograms.bins(1)
+    assert counts.sum() == len(values) and len(counts) <= 66 and np.all(np.diff(edges) > 0)
+    assert np.abs(counts - np.histogram(values, edges)[0]).sum() < 0.05 * len(values)
+
+
+def test_files_give_every_point_and_the_server_says_that_it_samples(runs, way):
+    loss = runs["torch"].scalars("Loss/train")
+    assert len(loss) == (1500 if way == "files" else 1000)
+    assert bool(noted(runs["torch"], "--samples_per_plugin scalars=0,histograms=0")) == (way != "files")
+
+
+def test_read_run_opens_a_stock_log_and_prefers_our_own(logs):
+    assert lv.read_run(logs.root / "keras").name == "keras"
+    assert lv.read_run(logs.root / "both").scalar_names() == ["ours"]
+
+
+def test_a_live_log_is_read_again_only_when_it_has_grown(tmp_path):
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(tmp_path / "live") as writer, provided(tmp_path, "rust") as catalog:
+        writer.add_histogram("fc.weight", np.arange(4.0), 0)
+        writer.flush()
+        eventually(lambda: catalog.names() and catalog.log("live").series_keys)
+        first = catalog.log("live")
+        assert catalog.log("live") is first
+        assert lv.Run(first).histograms("fc/weight").bins(0)[1].sum() == 4
+        writer.add_histogram("fc.weight", np.arange(9.0), 1)
+        writer.flush()
+        eventually(lambda: catalog.log("live") is not first)
+        assert lv.Run(catalog.log("live")).histograms("fc/weight").bins(1)[1].sum() == 9
+
+
+def test_damage_in_a_stock_file_is_skipped_with_a_note(logs, tmp_path):
+    (original,) = (logs.root / "torch").iterdir()
+    data = bytearray(original.read_bytes())
+    data[2000] ^= 0xFF
+    (tmp_path / original.name).write_bytes(data)
+    run = lv.read_run(tmp_path)
+    assert len(run.scalars("Loss/train")) == 1499
+    assert noted(run, "is damaged at byte")
