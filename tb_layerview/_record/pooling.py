@@ -13,13 +13,15 @@ from tb_layerview._core.histogram import Histogram
 from tb_layerview._core.tally import Tally
 from tb_layerview._record.measure import with_statistics
 
+_MOST_CALLS = 256
+
 
 class Call(NamedTuple):
     """What is kept of one output."""
 
     grid: Grid
     tally: Tally
-    counts: units.Counts | None
+    counts: tuple[units.Counts, ...]
 
 
 def measure(output: Any, function: str | None, axis: int, grid: Grid | None) -> Call:
@@ -29,9 +31,22 @@ def measure(output: Any, function: str | None, axis: int, grid: Grid | None) -> 
         grid, total = histogram.planned_tally(pieces)
     else:
         total = histogram.tally_pieces(pieces, grid)
-    return Call(grid, total, units.count(output, function, axis))
+    counts = units.count(output, function, axis)
+    return Call(grid, total, (counts,) if counts else ())
+
+
+def append(calls: list[Call], call: Call) -> None:
+    """Keeps the list short, for a cell that is called at every position of a sequence."""
+    calls.append(call)
+    if len(calls) >= _MOST_CALLS:
+        calls[:] = [_merged(calls)]
 
 
 def pooled(calls: Sequence[Call]) -> Histogram:
-    whole = histogram.finish(tally.merge([call.tally for call in calls]), calls[0].grid)
-    return with_statistics(whole, **units.verdict([c.counts for c in calls if c.counts])._asdict())
+    whole = _merged(calls)
+    return with_statistics(histogram.finish(whole.tally, whole.grid), **units.verdict(whole.counts)._asdict())
+
+
+def _merged(calls: Sequence[Call]) -> Call:
+    counts = tuple(each for call in calls for each in call.counts)
+    return Call(calls[0].grid, tally.merge([call.tally for call in calls]), counts)

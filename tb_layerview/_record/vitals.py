@@ -76,7 +76,13 @@ class Vitals:
         recording.before_close.append(self._write_spike)
 
     def observe(
-        self, beat: Beat, *, scaled: bool = False, forward: str | None = None, checked: bool = False
+        self,
+        beat: Beat,
+        *,
+        scaled: bool = False,
+        forward: str | None = None,
+        checked: bool = False,
+        backward: str | None = None,
     ) -> bool:
         """Returns True at the first non-finite step, where the loop should snapshot the weights.
 
@@ -85,6 +91,7 @@ class Vitals:
             scaled: Whether loss scaling skips a step whose gradients are not finite.
             forward: The first layer whose output was not finite.
             checked: Whether the layers' outputs were looked at.
+            backward: The first layer whose gradient was not finite, if clipping may have spread it.
         """
         norm = beat.norm
         bad_loss = beat.loss is not None and not math.isfinite(beat.loss)
@@ -95,7 +102,7 @@ class Vitals:
             self._watch(beat, norm)
         if self.non_finite or not (bad_loss or (bad_norm and (not scaled or forward is not None))):
             return False
-        self.non_finite = _locate(beat, bad_loss, forward, checked)
+        self.non_finite = _locate(beat, bad_loss, forward, checked, backward)
         self._recording.mark(self.non_finite)
         if self._recording.writes:
             line = marks.describe_non_finite(self.non_finite)
@@ -141,10 +148,14 @@ class Vitals:
         )
 
 
-def _locate(beat: Beat, bad_loss: bool, forward: str | None, checked: bool) -> marks.NonFinite:
+def _locate(
+    beat: Beat, bad_loss: bool, forward: str | None, checked: bool, backward: str | None
+) -> marks.NonFinite:
     path, phase = forward, "forward"
     if forward is None and bad_loss:
         phase = "loss" if checked else "unknown"
+    elif forward is None and backward is not None:
+        path, phase = backward, "backward"
     elif forward is None:
         # The backward pass runs from the last layer, so the fault is at or just after this one.
         path, phase = beat.paths[int(np.flatnonzero(~np.isfinite(beat.norms))[-1])], "backward"

@@ -1,3 +1,6 @@
 """For PyTorch loops."""
 
-__all__: list[str] = []
+from tb_layerview.torch.graph import log_graph
+from tb_layerview.torch.watching import watch
+
+__all__ = ["log_graph", "watch"]

@@ -1,0 +1,37 @@
+import pytest
+import torch
+from torch import nn
+
+from tb_layerview.torch import _internals
+
+pytestmark = pytest.mark.slow
+
+
+def test_backward_passes_have_numbers_of_their_own():
+    seen, x = [], torch.ones(1, requires_grad=True)
+    x.register_hook(lambda gradient: seen.append(_internals.backward_pass()))
+    for _ in range(2):
+        (x * 2).sum().backward()
+    assert _internals.backward_pass() == -1 < seen[0] < seen[1]
+
+
+def test_function_transforms_are_noticed():
+    seen = []
+    torch.func.vmap(lambda x: seen.append(_internals.is_transforming()) or x)(torch.ones(2))
+    assert (seen, _internals.is_transforming()) == ([True], False)
+
+
+def test_members_keep_repeats_and_drop_what_is_not_saved():
+    norm = nn.BatchNorm1d(2, affine=False)
+    norm.register_buffer("mask", torch.ones(2), persistent=False)
+    assert list(_internals.members(nn.Sequential(norm, norm))[2]) == ["0", "1"]
+    assert list(_internals.members(norm)[1]) == list(norm.state_dict())
+
+
+def test_the_compiled_wrapper_comes_off():
+    module = nn.Linear(1, 1)
+    assert _internals.uncompiled(torch.compile(module, backend="eager")) is module
+
+
+def test_norms_are_euclidean():
+    assert [float(n) for n in _internals.norms([torch.tensor([3.0, 4]), torch.ones(2, 2)])] == [5, 2]
