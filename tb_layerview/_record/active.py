@@ -10,7 +10,7 @@ _lock = ProcessLock()
 
 
 def current() -> Recording | None:
-    return next((recording for recording in reversed(_stack) if not recording.closed), None)
+    return next((r for r in reversed(_stack) if not r.closed and not r.is_abandoned()), None)
 
 
 def push(recording: Recording) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from tb_layerview._arrays import units
 from tb_layerview._arrays.dispatch import adapter_of, pieces_of, unwrap
 from tb_layerview._core.histogram import Histogram, histogram_of
@@ -21,6 +23,12 @@ def weight(value: Any, path: str, origins: drift.Origins) -> Histogram:
     histogram = histogram_of(pieces)
     distance = origins.distance(path, drift.sample(pieces), histogram.statistics.size)
     return with_statistics(histogram, drift=distance)
+
+
+def difference(after: Any, before: Any) -> Histogram:
+    """Of `after - before`, which is taken where the tensors live."""
+    with np.errstate(all="ignore"):
+        return tensor(adapter_of(after).native(after) - adapter_of(before).native(before))
 
 
 def activation(

@@ -84,8 +84,6 @@ class Recording:
         self.is_abandoned: Callable[[], bool] = bool
         """Whether the loop that opened this has raised, so that it is no longer active."""
         self.scalar_names: set[str] = set()
-        self.user_scalar_names: set[str] = set()
-        """Those that the user has logged; ours of the same name give way."""
         self.users_names: set[str] = set()
         """Scalars that the user logs for training batches. They win over ours of the same name."""
         self.users_loss: tuple[int, float | Held] | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 
 from tb_layerview._core.errors import NoRunError
 from tb_layerview._events.storage import Location, locate
@@ -10,6 +11,9 @@ from tb_layerview._runs.catalog import Catalog
 from tb_layerview._runs.file_source import FileSource
 from tb_layerview._runs.log import RunLog
 from tb_layerview._runs.run import Run
+
+before_reading: list[Callable[[], None]] = []
+"""Lets a writer in this process finish a run that an exception has left open."""
 
 
 def read_run(log_dir: str | os.PathLike[str], superseded: bool = False) -> Run:
@@ -39,6 +43,8 @@ def read_runs(logdir: str | os.PathLike[str]) -> dict[str, Run]:
 
 def _existing(where: object, argument: str) -> Location:
     root = locate(where, argument)
+    for finish in before_reading:
+        finish()
     if not root.is_directory():
         raise NoRunError(f"The {argument} {str(root)!r} does not exist or is not a directory.")
     return root

@@ -1,3 +1,6 @@
 """Recording Keras 3 models, on any backend."""
 
-__all__: list[str] = []
+from tb_layerview.keras._callback import LayerView
+from tb_layerview.keras.graph import log_graph
+
+__all__ = ["LayerView", "log_graph"]

@@ -18,6 +18,9 @@ except ImportError:
 
 _ABSENT = object()
 
+UNCOMPILED = {"_jit_compile": False}
+"""For `overriding`, to have Keras make a step function without compiling it."""
+
 
 def children(layer: Any) -> list[Any]:
     return list({id(child): child for child in layer._layers}.values())
@@ -37,6 +40,17 @@ def output_shape(layer: Any) -> tuple[int | None, ...] | None:
     nodes = getattr(layer, "_inbound_nodes", None)
     outputs = getattr(nodes[-1], "output_tensors", None) if nodes else None
     return tuple(None if n is None else int(n) for n in outputs[0].shape) if outputs else None
+
+
+Call = tuple[Any, list[Any], list[Any]]
+"""An operation, with the symbolic tensors that it takes and gives."""
+
+
+def functional_calls(model: Any) -> list[Call]:
+    """A Functional model's calls, each after those it depends on; none for other layers."""
+    by_depth = getattr(model, "_nodes_by_depth", {})
+    nodes = [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
+    return [(node.operation, node.input_tensors, node.output_tensors) for node in nodes]
 
 
 def mask_of(tensor: Any) -> Any:
@@ -84,11 +98,6 @@ def uses_nnx() -> bool:
     return bool(getattr(keras.config, "is_nnx_enabled", bool)())
 
 
-def compile_switches(*, off: bool) -> dict[str, Any]:
-    """Attributes for `overriding`, to have Keras make its next function without compiling it."""
-    return {"_jit_compile": False} if off else {}
-
-
 @contextlib.contextmanager
 def overriding(target: Any, attributes: Mapping[str, Any]) -> Iterator[None]:
     """Sets attributes for a while, past Keras's tracking, which would save them with the model."""
@@ -103,3 +112,7 @@ def overriding(target: Any, attributes: Mapping[str, Any]) -> Iterator[None]:
                 own.pop(name, None)
             else:
                 own[name] = value
+
+
+METRIC_ATTRIBUTES = ("_metrics", "_variables", "_tracker", "_fn_kwargs", "_tracked")
+"""What Keras itself keeps on a metric."""

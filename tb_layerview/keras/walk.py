@@ -53,10 +53,14 @@ def activation_of(layer: Any) -> str | None:
     if isinstance(layer, keras.layers.ELU):
         return "elu" if layer.alpha == 1 else None
     # In a composite layer, an attribute of that name is usually applied somewhere inside.
-    if _internals.children(layer) and not isinstance(layer, keras.layers.RNN):
+    if _internals.children(layer) and not is_recurrent(layer):
         return None
     name = getattr(getattr(layer, "activation", None), "__name__", None)
     return None if name in (None, "linear") else str(name).lower()
+
+
+def is_recurrent(layer: Any) -> bool:
+    return isinstance(layer, keras.layers.RNN)
 
 
 def unit_axis(layer: Any, rank: int) -> int:

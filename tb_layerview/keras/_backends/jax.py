@@ -1,0 +1,100 @@
+"""Steps on JAX, where the variables travel through each step as its state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from tb_layerview._arrays.jax_adapter import ADAPTER
+from tb_layerview.keras import _internals
+from tb_layerview.keras._backends import base
+
+
+class Jax(base.Backend):
+    def batches(self, model: Any, mode: str, arguments: Sequence[Any]) -> tuple[Any, list[Any]]:
+        state, iterator = arguments
+        if model.steps_per_execution == 1:
+            return state, [next(iterator)]
+        found = []
+
+        def collect(state: Any, batch: Any) -> tuple[Any, Any]:
+            found.append(batch)
+            return {}, state
+
+        # Releases differ in how they stack an execution's batches, so Keras takes them apart.
+        base.remade(model, "test", {"test_step": collect, **_internals.UNCOMPILED})(None, iterator)
+        return state, found
+
+    def function(self, model: Any, mode: str, original: Any, around: base.Around | None) -> base.StepFunction:
+        overrides: dict[str, Any] = {}
+        if around:
+            step = getattr(model, f"{mode}_step")
+
+            def tapped(state: Any, data: Any) -> Any:
+                tracers = [x for x in jax.tree.leaves((state, data)) if isinstance(x, jax.core.Tracer)]
+                after = []
+
+                def run() -> Any:
+                    outputs, following = step(state, data)
+                    after.append(following)
+                    return outputs
+
+                outputs, extras = around(run, tracers[0]._trace if tracers else None)
+                return {base.OUTPUTS: outputs, base.EXTRAS: extras}, after[0]
+
+            overrides[f"{mode}_step"] = tapped
+        if around or model.steps_per_execution > 1:
+            original = base.remade(model, mode, {**overrides, "steps_per_execution": 1})
+
+        def call(state: Any, batch: Any) -> tuple[Any, dict[str, Any], Any]:
+            # Unlike the other two, the predict function looks its step up when it is traced.
+            with _internals.overriding(model, overrides if mode == "predict" else {}):
+                outputs, state = original(state, iter([batch]))
+            return *base.unbundled(outputs), state
+
+        return call
+
+    def state_in(self, arguments: Sequence[Any]) -> Any:
+        return arguments[0]
+
+    def returned(self, outputs: Any, state: Any) -> Any:
+        return outputs, state
+
+    def obstacle(self, model: Any) -> str | None:
+        return "Keras runs with Flax NNX enabled." if _internals.uses_nnx() else None
+
+    def reader(self, model: Any) -> Callable[[Any, Any], Any]:
+        groups = [model.trainable_variables, model.non_trainable_variables]
+        groups.append(getattr(getattr(model, "optimizer", None), "variables", []))
+        places = {id(v): (g, i) for g, group in enumerate(groups) for i, v in enumerate(group)}
+
+        def read(state: Any, variable: Any) -> Any:
+            if state is None or id(variable) not in places:
+                return variable.value
+            group, index = places[id(variable)]
+            return state[group][index]
+
+        return read
+
+    def keep(self, value: Any) -> Any:
+        # The step is given the state's buffers to overwrite.
+        return np.array(value) if ADAPTER.on_host(value) and len(value.devices()) == 1 else value.copy()
+
+    def reach(self, tensor: Any, region: Any) -> Any:
+        # Under `jax.grad`, a tracer's primal is the value as the enclosing step sees it.
+        while isinstance(tensor, jax.core.Tracer) and tensor._trace is not region:
+            tensor = getattr(tensor, "primal", None)
+        return tensor
+
+    def relay(self, tensor: Any, region: Any, receive: Callable[[Any], None]) -> bool:
+        jax.debug.callback(lambda array: receive(np.array(array)), tensor)
+        return True
+
+    def await_relayed(self) -> None:
+        jax.effects_barrier()
+
+
+BACKEND = Jax()

@@ -1,0 +1,114 @@
+"""Steps on TensorFlow: eager, in `tf.function`, or under XLA."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tb_layerview._arrays.tensorflow_adapter import summed_rows
+from tb_layerview._record.guard import attempt
+from tb_layerview.keras import _internals
+from tb_layerview.keras._backends import base
+
+
+class TensorFlow(base.Backend):
+    def batches(self, model: Any, mode: str, arguments: Sequence[Any]) -> tuple[Any, list[Any]]:
+        (source,) = arguments
+        if mode == "predict":
+            return None, list(source)
+        found = []
+        for _ in range(model.steps_per_execution):
+            if hasattr(source, "get_next_as_optional"):
+                batch = source.get_next_as_optional()
+                found += [batch.get_value()] if batch.has_value() else []
+            else:
+                found += [batch for _, batch in zip(range(1), source, strict=False)]
+        if not found:
+            raise StopIteration
+        return None, found
+
+    def function(self, model: Any, mode: str, original: Any, around: base.Around | None) -> base.StepFunction:
+        overrides: dict[str, Any] = {}
+        if around:
+            step = _inlined(getattr(model, f"{mode}_step"))
+
+            def tapped(data: Any) -> Any:
+                region = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+                outputs, extras = around(lambda: step(data), region)
+                return {base.OUTPUTS: outputs, base.EXTRAS: extras}
+
+            overrides[f"{mode}_step"] = tapped
+        function = base.remade(model, mode, {**overrides, "steps_per_execution": 1}) if around else original
+
+        def run(state: Any, batch: Any) -> tuple[Any, dict[str, Any], Any]:
+            if mode != "predict":
+                return *base.unbundled(function(iter([batch]))), None
+            # Unlike the other two, this function looks its step up when it is traced.
+            with _internals.overriding(model, overrides):
+                return *base.unbundled(function([batch])), None
+
+        return run
+
+    def obstacle(self, model: Any) -> str | None:
+        if model.distribute_strategy.num_replicas_in_sync > 1:
+            return "the step runs on several replicas of a tf.distribute strategy."
+        return None
+
+    def is_compiled(self, model: Any) -> bool:
+        return not model.run_eagerly
+
+    def host_calls_work(self, model: Any) -> bool:
+        return bool(model.run_eagerly or not model.jit_compile)
+
+    def build(self, model: Any, mode: str, batch: Any) -> None:
+        # Tracing creates the variables and runs nothing. If it fails, so will the real step, and
+        # its error is the one to show.
+        with attempt() as outcome:
+            step = _inlined(getattr(model, f"{mode}_step"))
+            tf.function(lambda data: step(data), autograph=False).get_concrete_function(batch)
+        if outcome.error and model.run_eagerly:
+            with attempt():
+                _internals.build_symbolically(model, batch)
+
+    def keep(self, value: Any) -> Any:
+        # A read shares the variable's buffer, and an update copies a buffer that is shared.
+        return tf.convert_to_tensor(value)
+
+    def reach(self, tensor: Any, region: Any) -> Any:
+        parts = tf.nest.flatten(tensor, expand_composites=True)
+        return None if any(tf.is_symbolic_tensor(x) and x.graph is not region for x in parts) else tensor
+
+    def relay(self, tensor: Any, region: Any, receive: Callable[[Any], None]) -> bool:
+        graph = tf.compat.v1.get_default_graph()
+        while graph is not region:
+            # The trace of a user's own tf.function outlives the step, and must hold nothing of ours.
+            if not getattr(graph, "is_control_flow_graph", False):
+                return False
+            graph = graph.outer_graph
+        tf.numpy_function(lambda array: receive(array.copy()), [tf.stop_gradient(tensor)], [], stateful=True)
+        return True
+
+    def dense(self, tensor: Any) -> Any:
+        if isinstance(tensor, tf.IndexedSlices):
+            return summed_rows(tensor)
+        if isinstance(tensor, tf.RaggedTensor):
+            return tensor.flat_values
+        return tensor.values if isinstance(tensor, tf.SparseTensor) else tensor
+
+    def squares(self, tensors: Sequence[Any]) -> Any:
+        return 2 * tf.stack([tf.nn.l2_loss(tf.cast(tensor, tf.float32)) for tensor in tensors])
+
+
+def _inlined(step: Any) -> Any:
+    """A step that is itself a tf.function would keep one trace, tapped or not, for every caller."""
+    if not hasattr(step, "python_function"):
+        return step
+    from tensorflow.python.autograph.core import ag_ctx
+
+    converting = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    return tf.__internal__.autograph.tf_convert(step.python_function, converting)
+
+
+BACKEND = TensorFlow()

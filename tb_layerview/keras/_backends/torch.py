@@ -1,0 +1,42 @@
+"""Steps on PyTorch. Taps only collect tensors, which `torch.compile` traces without a break."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tb_layerview.keras._backends import base
+
+
+class Torch(base.Backend):
+    traces = False
+
+    def batches(self, model: Any, mode: str, arguments: Sequence[Any]) -> tuple[Any, list[Any]]:
+        return None, list(arguments[0])
+
+    def function(self, model: Any, mode: str, original: Any, around: base.Around | None) -> base.StepFunction:
+        def call(state: Any, batch: Any) -> tuple[Any, dict[str, Any], Any]:
+            if around is None:
+                return original([batch]), {}, None
+            grad = torch.is_grad_enabled()
+
+            def run() -> Any:
+                with torch.set_grad_enabled(grad):
+                    return original([batch])
+
+            with torch.no_grad():
+                return *around(run, None), None
+
+        return call
+
+    def keep(self, value: Any) -> Any:
+        return value.detach().clone()
+
+    def squares(self, tensors: Sequence[Any]) -> Any:
+        plain = [t.coalesce().values() if t.is_sparse else t for t in tensors]
+        return torch.stack(torch._foreach_norm([t.float() for t in plain])).square()
+
+
+BACKEND = Torch()

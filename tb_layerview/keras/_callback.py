@@ -1,0 +1,186 @@
+"""The callback: it checks its arguments, and hands Keras's hooks to an observation."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import keras
+
+from tb_layerview._core.paths import PathFilter
+from tb_layerview._core.series import KINDS, check_kinds
+from tb_layerview._events.storage import locate
+from tb_layerview._record import arguments, frequency, resuming, workers
+from tb_layerview._record.recording import check_writable
+from tb_layerview._runs import reading
+from tb_layerview.keras import _backends
+from tb_layerview.keras._caller import Caller
+from tb_layerview.keras._observation import Observation
+from tb_layerview.keras._settings import Settings, parse_update_freq
+from tb_layerview.keras._stand_in import StandIn
+from tb_layerview.keras._stepper import Stepper
+from tb_layerview.keras.embeddings import Embeddings
+from tb_layerview.keras.walk import check_model
+
+_Logs = Mapping[str, Any] | None
+_unfinished: set[Observation] = set()
+
+
+def _close_abandoned(also: Observation | None = None) -> None:
+    """What an exception left open ends at the next call or read, and at the latest at exit."""
+    for left in [o for o in list(_unfinished) if o is also or not o.caller.is_running()]:
+        _unfinished.discard(left)
+        left.close(completed=False)
+
+
+reading.before_reading.append(_close_abandoned)
+
+
+class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
+    """Records a model's layers and metrics for the Layers tab, in `fit`, `evaluate` and `predict`.
+
+    Args:
+        log_dir: The run's directory, or an fsspec URL.
+        update_freq: How often scalars get a point: "batch", every N batches, or "epoch".
+        histogram_freq: How often snapshots are taken: "auto", "epoch", "100 steps", "2 epochs",
+            "30 seconds", "5 minutes", a number of epochs, or 0 or None for never.
+        kinds: Any of "weights", "gradients", "updates" and "activations".
+        include: Globs on layer paths. A match covers everything below it.
+        exclude: Likewise; it wins over `include`.
+        overhead: The share of wall time that "auto" snapshots may take.
+        config: Settings to keep with the run, added to those found on the model.
+        resume: "auto", "always" or "never": whether to continue the newest run in `log_dir`.
+        initial_step: The step to start or continue from.
+        write_graph: Whether to write the model's graph, for the Graphs tab.
+        write_images: Whether to picture the weights.
+        embeddings_freq: Every how many epochs Embedding layers go to the Projector; 0 for never.
+        embeddings_metadata: A file of labels, or a mapping from layer names to such files.
+    """
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str] = "logs",
+        *,
+        update_freq: str | int = "batch",
+        histogram_freq: str | int | None = "auto",
+        kinds: Sequence[str] = KINDS,
+        include: str | Iterable[str] | None = None,
+        exclude: str | Iterable[str] | None = None,
+        overhead: float = 0.02,
+        config: Mapping[str, Any] | None = None,
+        resume: str = "auto",
+        initial_step: int | None = None,
+        write_graph: bool = True,
+        write_images: bool = False,
+        embeddings_freq: int = 0,
+        embeddings_metadata: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        _backends.current()
+        self._settings = Settings(
+            locate(log_dir),
+            parse_update_freq(update_freq),
+            frequency.parse(histogram_freq, epochs=True),
+            check_kinds(kinds),
+            PathFilter.of(include, exclude),
+            arguments.check_overhead(overhead),
+            arguments.check_config(config),
+            resuming.Request.of(resume, initial_step),
+            arguments.check_flag(write_graph, "write_graph"),
+            arguments.check_flag(write_images, "write_images"),
+        )
+        self._embeddings = Embeddings.of(embeddings_freq, embeddings_metadata, self._settings.log_dir)
+        self._steppers: dict[str, Stepper] = {}
+        self._outermost: tuple[str, Caller] | None = None
+        self._observation: Observation | None = None
+        self._epoch = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the settings and nothing of a run in progress."""
+        return {**vars(self), "_model": None, "_steppers": {}, "_outermost": None, "_observation": None}
+
+    def set_model(self, model: Any) -> None:
+        check_model(getattr(model, "module", model) if not isinstance(model, keras.Model) else model)
+        super().set_model(model)
+
+    # No batch-end hook is overridden, since that would turn off Keras's asynchronous dispatch.
+
+    def on_train_begin(self, logs: _Logs = None) -> None:
+        self._outermost = None
+        self._embeddings.check(self.model)
+        self._begin("train")
+
+    def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
+        self._epoch = epoch
+        if observation := self._observation:
+            observation.begin_epoch(epoch, self._epoch_length())
+
+    def on_train_batch_begin(self, batch: int, logs: _Logs = None) -> None:
+        self._stand_in("train")
+
+    def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
+        if observation := self._observation:
+            with observation.recording.guard("Cannot record an epoch"):
+                observation.end_epoch(epoch, logs or {})
+                self._embeddings.write(observation.recording, observation.model, epoch)
+
+    def on_train_end(self, logs: _Logs = None) -> None:
+        self._end("train")
+
+    def on_test_begin(self, logs: _Logs = None) -> None:
+        self._begin("test")
+
+    def on_test_batch_begin(self, batch: int, logs: _Logs = None) -> None:
+        self._stand_in("test")
+
+    def on_test_end(self, logs: _Logs = None) -> None:
+        if observation := self._observation:
+            with observation.recording.guard("Cannot record an evaluation"):
+                observation.end_test(logs or {})
+        self._end("test")
+
+    def on_predict_begin(self, logs: _Logs = None) -> None:
+        self._begin("predict")
+
+    def on_predict_batch_begin(self, batch: int, logs: _Logs = None) -> None:
+        self._stand_in("predict")
+
+    def on_predict_end(self, logs: _Logs = None) -> None:
+        self._end("predict")
+
+    def _epoch_length(self) -> int | None:
+        length: int | None = (self.params or {}).get("steps")
+        return length
+
+    def _begin(self, mode: str) -> None:
+        if self._outermost and self._outermost[1].is_running():
+            if self._observation:
+                self._observation.begin_pass(mode)
+            return
+        _close_abandoned(self._observation)
+        if workers.is_chief():
+            check_writable(self._settings.log_dir)
+        self._outermost, self._observation = (mode, Caller()), None
+
+    def _stand_in(self, mode: str) -> None:
+        if self._outermost is None:
+            return
+        if self._observation is None:
+            # Not before the first batch: until then, other callbacks may restore a checkpoint.
+            outermost, caller = self._outermost
+            epoch = self._epoch if outermost == "train" else None
+            self._observation = Observation(self.model, self._settings, caller, self._steppers, epoch)
+            _unfinished.add(self._observation)
+            if epoch is not None:
+                self._observation.begin_epoch(epoch, self._epoch_length())
+            if mode != "train":
+                self._observation.begin_pass(mode)
+        StandIn.place(self._observation, mode)
+
+    def _end(self, mode: str) -> None:
+        if self._outermost and self._outermost[0] == mode:
+            observation, self._observation, self._outermost = self._observation, None, None
+            if observation:
+                _unfinished.discard(observation)
+                observation.close(completed=True)

@@ -1,0 +1,175 @@
+"""The batch and running scalars of one split, a point for each window of batches."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+from numpy.typing import NDArray
+
+from tb_layerview._arrays.adapter import is_real
+from tb_layerview._arrays.dispatch import adapter_of, unwrap
+from tb_layerview._record.arguments import MAX_VECTOR
+from tb_layerview._record.guard import attempt
+from tb_layerview._record.recording import Recording
+from tb_layerview.keras import _extras
+from tb_layerview.keras._replay import flat_logs
+from tb_layerview.keras._stepper import PLAIN, Step
+
+Value = float | NDArray[np.float64]
+
+_NO_METRIC = (
+    "no metric is behind this value. A batch point is what the step returned (the plain mean, over "
+    "several batches), and an epoch point is the last batch's, as in Keras's History."
+)
+_RUNNING_ONLY = (
+    "only the running value is known. Its metric keeps state outside Keras variables, is updated in "
+    "control flow, or is not updated in the step."
+)
+_NOT_ADDITIVE = "its metric's state does not add up over batches, so each batch has a point of its own."
+
+
+def on_host(tensor: Any) -> NDArray[Any]:
+    return adapter_of(tensor).to_numpy(tensor)
+
+
+def numbers_in(logs: Any, recording: Recording) -> dict[str, Value]:
+    """The logs that are numbers or short vectors. The rest is skipped, with one warning."""
+    values: dict[str, Value] = {}
+    for name, value in flat_logs(logs).items():
+        with attempt():
+            array = on_host(unwrap(value))
+            if name and is_real(array.dtype) and 0 < array.size <= MAX_VECTOR:
+                values[name] = _value(array)
+        if name not in values:
+            reason = (
+                f"The log value {name!r} is not recorded: it is not a number or up to {MAX_VECTOR:,} of them."
+            )
+            recording.guard.warn(reason)
+            recording.note(reason)
+    return values
+
+
+def _value(array: NDArray[Any]) -> Value:
+    return float(array.item()) if array.size == 1 else array.astype(np.float64)
+
+
+class _Mean:
+    def __init__(self) -> None:
+        self.total: Any = 0.0
+        self.weight = 0.0
+
+    def add(self, value: Value, weight: float = 1.0) -> None:
+        if type(value) is not float and np.shape(value) != np.shape(self.total):
+            self.total, self.weight = 0.0, 0.0
+        self.total, self.weight = self.total + value * weight, self.weight + weight
+
+    @property
+    def value(self) -> Any:
+        return self.total / (self.weight or 1)
+
+
+class Curves:
+    def __init__(self, recording: Recording, split: str, every: int | None, position: int) -> None:
+        """A point falls where the count of batches, from `position`, reaches a multiple of `every`."""
+        self._recording, self._split, self._every = recording, split, every
+        self._position = self._last_point = position
+        self._latest: dict[str, Value] = {}
+        self._running: dict[str, Value] = {}
+        self._means: dict[str, _Mean] = defaultdict(_Mean)
+        self._sources: dict[str, _extras.BatchValue] = {}
+        self._states: dict[int, dict[int, NDArray[np.float64]]] = {}
+        self._metrics: Mapping[int, Any] = {}
+        self._not_additive: set[int] = set()
+        self._held: dict[str, _Mean] = defaultdict(_Mean)
+        self._theirs: set[str] = set()
+        self.rates: dict[str, float] = {}
+
+    def add(self, step: Step, number: int) -> dict[str, Value]:
+        """Takes one batch, at the training step `number`, and returns its own values."""
+        recording, extras = self._recording, step.extras
+        self._position += 1
+        self._metrics = step.metrics
+        logs = numbers_in(step.outputs, recording)
+        own = {meaning.name: _value(on_host(x)) for meaning, x in extras.of(_extras.BatchValue)}
+        self._latest.update(own)
+        self._add_states(extras, number)
+
+        running_only = {meaning.name for meaning, _ in extras.of(_extras.RunningOnly)}
+        for name, value in logs.items():
+            if name in own or name in running_only or step.tier == PLAIN:
+                self._running[name] = value
+                if name in running_only:
+                    recording.label(name, _RUNNING_ONLY)
+            else:
+                own[name] = value
+                self._means[name].add(value)
+                recording.label(name, _NO_METRIC)
+        for held, pair in extras.of(_extras.HeldLoss):
+            own[held.name], size = on_host(pair).tolist()
+            self._means[held.name].add(own[held.name], size)
+            self._held[held.name].add(own[held.name], size)
+            self._running[held.name] = self._held[held.name].value
+        self.rates = {rate.name: float(on_host(x)) for rate, x in extras.of(_extras.LearningRate)}
+        self._theirs = logs.keys() | own.keys()
+        return {**self._running, **own}
+
+    def add_figure(self, name: str, value: float) -> None:
+        """One of our own figures for the latest batch. A user's own of that name wins."""
+        if not self.is_taken(name):
+            self._means[name].add(value)
+
+    def is_taken(self, name: str) -> bool:
+        return name in self._theirs or name in self._recording.users_names
+
+    def end_execution(self, number: int) -> None:
+        if self._every and self._position // self._every > self._last_point // self._every:
+            self.write_point(number)
+
+    def write_point(self, number: int) -> None:
+        """Ends the window, however short it is."""
+        batches, self._last_point = self._position - self._last_point, self._position
+        if batches and self._every:
+            values = {name: mean.value for name, mean in self._means.items()}
+            values.update(self._latest if batches == 1 else self._window_results())
+            values.update((name, rate) for name, rate in self.rates.items() if not self.is_taken(name))
+            self._recording.scalars(values, number, self._split, "batch")
+            self._recording.scalars(self._running, number, self._split, "running")
+        self._latest, self._running, self._states = {}, {}, {}
+        self._means.clear()
+
+    def end_epoch(self) -> dict[str, Value]:
+        """The epoch's values that Keras's logs lack."""
+        values = {name: mean.value for name, mean in self._held.items()}
+        self._held.clear()
+        return {**values, **self.rates}
+
+    def _add_states(self, extras: _extras.Extras, number: int) -> None:
+        for state, tensor in extras.of(_extras.MetricState):
+            totals = self._states.setdefault(state.metric, {})
+            totals[state.position] = totals.get(state.position, 0) + on_host(tensor).astype(np.float64)
+        self._not_additive.update(m.metric for m, adds in extras.of(_extras.AddsUp) if not on_host(adds))
+        for source, _ in extras.of(_extras.BatchValue):
+            self._sources[source.name] = source
+            if source.metric in self._not_additive and self._every:
+                self._recording.label(source.name, _NOT_ADDITIVE)
+                self._recording.scalars({source.name: self._latest.pop(source.name)}, number, self._split)
+
+    def _window_results(self) -> dict[str, Value]:
+        values = {}
+        for name in self._latest:
+            source = self._sources[name]
+            if source.metric not in self._states or source.metric in self._not_additive:
+                continue
+            metric = self._metrics[source.metric]
+            state = [total for _, total in sorted(self._states[source.metric].items())]
+            if type(metric).result is keras.metrics.Mean.result and len(state) == 2:
+                values[name] = float(state[0] / state[1]) if state[1] else 0.0
+            else:
+                typed = [total.astype(v.dtype) for total, v in zip(state, metric.variables, strict=True)]
+                result = metric.stateless_result(typed)
+                values[name] = _value(on_host(result if source.key is None else result[source.key]))
+        return values

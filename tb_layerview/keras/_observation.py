@@ -1,0 +1,239 @@
+"""One `fit`, `evaluate` or `predict` as the callback sees it, from its first batch to its end."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from tb_layerview._core import marks
+from tb_layerview._events.storage import Location
+from tb_layerview._record import active, resuming
+from tb_layerview._record.recording import Recording
+from tb_layerview._record.schedule import Schedule
+from tb_layerview.keras import _backends, _facts, _internals
+from tb_layerview.keras._caller import Caller
+from tb_layerview.keras._curves import Curves, numbers_in
+from tb_layerview.keras._settings import Settings
+from tb_layerview.keras._snapshots import Snapshots
+from tb_layerview.keras._standard import Standard
+from tb_layerview.keras._stepper import FULL, TAPPED_KINDS, Step, Stepper, Whole
+from tb_layerview.keras._training import Training
+from tb_layerview.keras.walk import Anatomy, walk
+
+
+@dataclass
+class _Progress:
+    run: str
+    step: int
+
+
+_recorded: weakref.WeakKeyDictionary[Any, dict[Location, _Progress]] = weakref.WeakKeyDictionary()
+"""How far each model object has come in each `log_dir`."""
+
+
+class Observation:
+    def __init__(
+        self, model: Any, settings: Settings, caller: Caller, steppers: dict[str, Stepper], epoch: int | None
+    ) -> None:
+        """`epoch` is the first of a `fit`, and None in `evaluate` and `predict`."""
+        self.model, self.caller = model, caller
+        self._settings, self._steppers, self._fitting = settings, steppers, epoch is not None
+        self._backend = _backends.current()
+        known = _recorded.setdefault(model, {}).get(settings.log_dir)
+        iterations = _facts.iterations(model)
+        evidence = resuming.Evidence(known and (known.run, known.step), iterations, epoch or 0)
+        start = resuming.decide(settings.log_dir, settings.request, evidence)
+        schedule = Schedule(settings.frequency, settings.overhead)
+        config = (
+            {**_facts.config(model, caller), **settings.config}
+            if self._fitting or not start.continues
+            else {}
+        )
+        self.recording = Recording(settings.log_dir, start, schedule, config, settings.write_images)
+        self._progress = _recorded[model][settings.log_dir] = _Progress(start.segment.run, start.step)
+        self._standard = Standard(self.recording, caller)
+        self._anatomy: Anatomy | None = None
+        self._snapshots: Snapshots | None = None
+        self._training: Training | None = None
+        self._epoch = epoch or 0
+        self._epoch_length: int | None = None
+        self._evaluation: Curves | None = None
+        self._validation_extras: dict[str, Any] | None = None
+        self._snapshots_validated = 0
+        self._wants_activations = False
+
+        self.recording.is_abandoned = lambda: not caller.is_running()
+        self.recording.before_close.append(lambda: self._end(weights=False))
+        active.push(self.recording)
+        if self._fitting:
+            self.recording.mark(marks.Iterations(start.step, iterations))
+
+    def execute(self, mode: str, original: Any, arguments: Sequence[Any], obstacle: str | None) -> Any:
+        """Stands in for one call of Keras's step function, and returns what that would."""
+        backend, recording = self._backend, self.recording
+        obstacle = obstacle or backend.obstacle(self.model)
+        if obstacle:
+            return self._execute_whole(mode, original, arguments, obstacle)
+        state, batches = backend.batches(self.model, mode, arguments)
+        self._meet(mode, state, batches[0])
+        stepper, results = self._stepper(mode, original), []
+        for batch in batches:
+            if mode == "train" and self._training:
+                step = self._training.step(stepper, state, batch)
+                self._progress.step = recording.step
+            else:
+                step = stepper.run(state, batch, snapshot=self._wants_activations)
+                with recording.guard("Cannot record a step"):
+                    self._after_inference(mode, step)
+            state = step.state
+            results.append(step.outputs)
+        self._end_execution(mode)
+        if mode == "predict" and len(results) > 1:
+            results = [keras.tree.map_structure(lambda *parts: keras.ops.concatenate(parts), *results)]
+        return backend.returned(results[-1], state)
+
+    def _execute_whole(self, mode: str, original: Any, arguments: Sequence[Any], obstacle: str) -> Any:
+        """Where steps cannot be run one by one, Keras's own function is watched from outside."""
+        kinds = [kind for kind in TAPPED_KINDS if kind in self._settings.kinds]
+        self.recording.missing(kinds or TAPPED_KINDS, f"{obstacle} Batch values are missing too.")
+        state = self._backend.state_in(arguments)
+        self._meet(mode, state, None)
+        whole = Whole(original, arguments)
+        if mode == "train" and self._training:
+            self.recording.step += self.model.steps_per_execution - 1
+            step = self._training.step(whole, state, None)
+            self._progress.step = self.recording.step
+        else:
+            step = whole.run(state, None, snapshot=False)
+            with self.recording.guard("Cannot record a step"):
+                self._after_inference(mode, step)
+        self._end_execution(mode)
+        return self._backend.returned(step.outputs, step.state)
+
+    def _meet(self, mode: str, state: Any, batch: Any) -> None:
+        """Finds the layers at the first batch, before it has changed anything."""
+        if self._snapshots is not None:
+            return
+        recording, settings = self.recording, self._settings
+        self._anatomy = Anatomy()
+        with recording.guard("Cannot find the model's layers"):
+            if batch is not None and not _internals.is_built(self.model):
+                self._backend.build(self.model, mode, batch)
+            self._anatomy = walk(self.model, selection=settings.selection)
+        if self._anatomy.path_of and not self._anatomy.nodes and settings.selection.include:
+            offer = ", ".join(list(self._anatomy.every_layer)[:5])
+            recording.missing(sorted(settings.kinds), f"include matches no path. The model's begin: {offer}.")
+        self._snapshots = Snapshots(self.model, self._anatomy, self._backend, recording, settings.kinds)
+        if self._fitting:
+            self._training = Training(self.model, recording, settings, self._snapshots)
+            self._training.epoch, self._training.epoch_length = self._epoch, self._epoch_length
+            with recording.guard("Cannot record the first weights"):
+                self._training.begin(state)
+            if settings.write_graph and not recording.start.continues:
+                self._standard.graph(self.model)
+
+    def _stepper(self, mode: str, original: Any) -> Stepper:
+        stepper, settings = self._steppers.get(mode), self._settings
+        if stepper is None or stepper.model is not self.model or stepper.original is not original:
+            windows = bool(settings.every) and (settings.every != 1 or self.model.steps_per_execution > 1)
+            stepper = self._steppers[mode] = Stepper(
+                self.model,
+                mode,
+                original,
+                self._anatomy or Anatomy(),
+                self._backend,
+                settings.kinds,
+                windows,
+                self.recording,
+            )
+        stepper.recording = self.recording
+        return stepper
+
+    def _split(self, mode: str) -> str:
+        return "validation" if mode == "test" and self._fitting else mode
+
+    def _after_inference(self, mode: str, step: Step) -> None:
+        self._wants_activations = False
+        if mode == "test" and self._evaluation:
+            self._evaluation.add(step, self.recording.step)
+        if self._snapshots:
+            self._snapshots.logged(step, self.recording.step)
+            if step.tier == FULL:
+                with self.recording.timed():
+                    self._snapshots.activations(step, self.recording.step, self._split(mode))
+
+    def _end_execution(self, mode: str) -> None:
+        curves = self._training and self._training.curves if mode == "train" else self._evaluation
+        if curves:
+            with self.recording.guard("Cannot record the scalars"):
+                curves.end_execution(self.recording.step)
+
+    def begin_epoch(self, epoch: int, length: int | None) -> None:
+        self.recording.mark(marks.EpochStart(self.recording.step, epoch))
+        self._epoch, self._epoch_length, self._validation_extras = epoch, length, None
+        if self._training:
+            self._training.epoch, self._training.batch = epoch, 0
+            self._training.epoch_length = length or self._training.epoch_length
+
+    def end_epoch(self, epoch: int, logs: Mapping[str, Any]) -> None:
+        values = numbers_in(logs, self.recording)
+        by_split = {"train": self._training.curves.end_epoch() if self._training else {}}
+        if self._validation_extras is not None:
+            by_split["validation"] = self._validation_extras
+        for name, value in values.items():
+            validated = name.startswith("val_") and len(name) > 4
+            by_split.setdefault("validation" if validated else "train", {})[
+                name[4:] if validated else name
+            ] = value
+        for split, own in by_split.items():
+            self.recording.scalars(own, self.recording.step, split, "epoch")
+            self._standard.epoch(split, own, epoch)
+        self.recording.mark(marks.EpochEnd(self.recording.step, epoch))
+        # Skipped steps leave the optimizer's count behind, so it is pinned afresh.
+        self.recording.mark(marks.Iterations(self.recording.step, _facts.iterations(self.model)))
+        if self._training:
+            self._training.end_epoch()
+
+    def begin_pass(self, mode: str) -> None:
+        """The first batch gives activations; in `fit`, if training has had a snapshot since."""
+        taken = self._training.snapshot_count if self._training else -1
+        self._wants_activations = (
+            taken != self._snapshots_validated and self._settings.frequency.unit != "never"
+        )
+        self._snapshots_validated = taken
+        if mode == "test":
+            self._evaluation = Curves(self.recording, self._split(mode), self._settings.every, 0)
+
+    def end_test(self, logs: Mapping[str, Any]) -> None:
+        curves, self._evaluation = self._evaluation, None
+        if curves:
+            curves.write_point(self.recording.step)
+            self._validation_extras = curves.end_epoch()
+        if not self._fitting:
+            values = {**(self._validation_extras or {}), **numbers_in(logs, self.recording)}
+            self.recording.scalars(values, self.recording.step, "test", "epoch")
+
+    def interrupted(self) -> None:
+        """A step has raised, and Keras will call no further hook."""
+        with self.recording.guard("Cannot record the end of the run"):
+            self._end(weights=False)
+        self.recording.flush()
+
+    def close(self, *, completed: bool) -> None:
+        try:
+            with self.recording.guard("Cannot record the end of the run"):
+                self._end(weights=completed)
+        finally:
+            active.remove(self.recording)
+            self.recording.close()
+            self.recording.is_abandoned = bool
+
+    def _end(self, *, weights: bool) -> None:
+        if self._evaluation:
+            self._evaluation.write_point(self.recording.step)
+        if self._training:
+            self._training.end(weights=weights)

@@ -1,0 +1,126 @@
+"""Records the tensors of a Keras model and of its tapped steps."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from tb_layerview._arrays.dispatch import adapter_for, pieces_of
+from tb_layerview._core import paths
+from tb_layerview._core.histogram import histogram_of
+from tb_layerview._core.pieces import Zeros
+from tb_layerview._core.tree import Node
+from tb_layerview._record import measure
+from tb_layerview._record.recording import Recording
+from tb_layerview.keras import _extras
+from tb_layerview.keras._backends.base import Backend
+from tb_layerview.keras._curves import on_host
+from tb_layerview.keras._stepper import Step
+from tb_layerview.keras.walk import Anatomy, unit_axis
+
+
+class Snapshots:
+    """`state` is the JAX backend's, or None where the variables hold their values."""
+
+    def __init__(
+        self, model: Any, anatomy: Anatomy, backend: Backend, recording: Recording, kinds: frozenset[str]
+    ) -> None:
+        self._anatomy, self._backend, self._recording, self._kinds = anatomy, backend, recording, kinds
+        self.read = backend.reader(model)
+        self._nodes = {node.path: node for node in anatomy.nodes}
+        self._trainable = [path for path in anatomy.weights if self._nodes[path].trainable]
+        self.weights_step: int | None = None
+        recording.describe(anatomy.nodes)
+
+    def weights(self, state: Any, number: int, *, again: bool = False) -> None:
+        """Once for a step, unless they may have changed `again` since."""
+        if "weights" in self._kinds and (again or number != self.weights_step):
+            self.weights_step = number
+            values = {path: self.read(state, variable) for path, variable in self._anatomy.weights.items()}
+            numeric = {path: x for path, x in values.items() if (a := adapter_for(x)) and a.is_real(x)}
+            self._recording.tensors(numeric, "weights", number)
+
+    def keep_weights(self, state: Any) -> dict[str, Any]:
+        paths = self._trainable if "updates" in self._kinds else []
+        return {path: self._backend.keep(self.read(state, self._anatomy.weights[path])) for path in paths}
+
+    def updates(self, before: dict[str, Any], state: Any, number: int) -> None:
+        """Empties `before`, so that each copy is freed as soon as it has served."""
+        histograms = {}
+        for path in list(before):
+            with self._recording.guard("Cannot read the updates", path):
+                after = self.read(state, self._anatomy.weights[path])
+                histograms[path] = measure.difference(after, before.pop(path))
+        self._recording.histograms(histograms, "updates", number)
+
+    def gradients(self, step: Step, number: int) -> None:
+        if "gradients" not in self._kinds:
+            return
+        recording, histograms = self._recording, {}
+        for gradient, tensor in step.extras.of(_extras.Gradient):
+            with recording.guard("Cannot read the gradients", gradient.path):
+                pieces = pieces_of(tensor)
+                absent = math.prod(self._anatomy.weights[gradient.path].shape) - sum(p.size for p in pieces)
+                histograms[gradient.path] = histogram_of([*pieces, Zeros(absent)] if absent > 0 else pieces)
+        recording.histograms(histograms, "gradients", number)
+        if any(lost.kind == "gradients" for lost, _ in step.extras.of(_extras.Unreachable)):
+            recording.missing(["gradients"], "the step calls its optimizer inside control flow.")
+        elif self._trainable and not any(step.extras.of(_extras.Squares)):
+            recording.missing(["gradients"], "the step hands none to a Keras optimizer that the model holds.")
+        else:
+            for path in self._trainable:
+                if path not in histograms:
+                    recording.missing(
+                        ["gradients"], "the optimizer gets none for this weight.", path, warn=False
+                    )
+
+    def activations(self, step: Step, number: int, split: str) -> None:
+        recording, histograms = self._recording, {}
+        outputs: dict[tuple[str, int], dict[int, list[Any]]] = defaultdict(dict)
+        for meaning, tensor in step.extras.of(_extras.Activation):
+            call = outputs[meaning.path, meaning.output].setdefault(meaning.call, [None, None])
+            call[meaning.is_mask] = tensor
+        for path, arrays in step.relayed.items():
+            outputs[path, 0].update((-1 - i, [array, None]) for i, array in enumerate(arrays))
+        for (path, position), calls in outputs.items():
+            with recording.guard("Cannot read the activations", path):
+                tensors, masks = zip(*calls.values(), strict=True)
+                own, shape = self._describe_output(path, position, tuple(tensors[0].shape))
+                function = self._nodes[own].activation
+                axis = unit_axis(self._anatomy.layers[path], len(shape))
+                histograms[own] = measure.activation(tensors, function, axis, masks)
+        recording.histograms(histograms, "activations", number, split)
+        for lost, _ in step.extras.of(_extras.Unreachable):
+            if lost.kind == "activations" and lost.path not in histograms:
+                reason = (
+                    "it runs inside control flow or a tf.function of its own, and did not run in this batch "
+                    "or could not send its output from there (under XLA, nothing can)."
+                )
+                recording.missing(["activations"], reason, lost.path, warn=False)
+
+    def logged(self, step: Step, number: int) -> None:
+        """What `log_scalars` and `log_tensors` were given inside a step compiled by XLA."""
+        entries: dict[tuple[int, str, str], dict[str | None, Any]] = defaultdict(dict)
+        for meaning, tensor in step.extras.of(_extras.Logged):
+            entries[meaning.entry, meaning.kind, meaning.split][meaning.name] = tensor
+        for (_, kind, split), named in entries.items():
+            at = int(on_host(named[None])) if None in named else number
+            values = {name: tensor for name, tensor in named.items() if name is not None}
+            if kind == "scalars":
+                self._recording.users_names.update(values)
+                self._recording.scalars({name: on_host(x) for name, x in values.items()}, at, split)
+            else:
+                self._recording.tensors(values, kind, at, split)
+
+    def _describe_output(
+        self, path: str, position: int, shape: tuple[int, ...]
+    ) -> tuple[str, tuple[int, ...]]:
+        """A layer's first output is under its path, and the others below it."""
+        own = paths.join(path, f"output_{position}") if position else path
+        node = self._nodes.get(own) or Node(own, "output")
+        if node.shape is None:
+            self._nodes[own] = replace(node, shape=(None, *map(int, shape[1:]))[: len(shape)])
+            self._recording.describe([self._nodes[own]])
+        return own, shape

@@ -1,0 +1,142 @@
+"""The checks on every step, and what happens where a step cannot be tapped."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import tb_layerview as lv
+from tb_layerview._core import marks
+from tb_layerview._runs.run import log_of
+from tb_layerview.keras import _taps
+from tests.keras.models import BATCH, MODES, data, fit, mlp, sgd_by_hand
+
+pytestmark = pytest.mark.slow
+
+
+def with_fault(function, **compile_arguments):
+    """The faulty layer sees the first input, which is positive but for one element of batch 5."""
+    inputs = keras.Input((4,))
+    gate = layers.Dense(1, name="gate", kernel_initializer="ones", use_bias=False)(inputs[:, :1])
+    outputs = layers.Dense(1, name="out")(layers.Lambda(function, output_shape=(1,), name="fault")(gate))
+    model = keras.Model(inputs, outputs)
+    model.compile(keras.optimizers.SGD(0.001), "mse", **compile_arguments)
+    x, y = data(8)
+    x[:, 0] = np.abs(x[:, 0]) + 1
+    x[4 * BATCH, 0] = 0
+    return model, x, y
+
+
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "compiled"])
+def test_the_first_non_finite_layer_is_named_between_snapshots(tmp_path, capsys, mode):
+    model, x, y = with_fault(ops.log, **MODES[mode])
+
+    run = fit(model, tmp_path, x, y, histogram_freq="100 steps", before=[keras.callbacks.TerminateOnNaN()])
+
+    assert log_of(run).marks_of(marks.NonFinite) == [marks.NonFinite(5, "fault", "forward", False, 0, 4)]
+    assert run.histograms("out/kernel").steps.tolist() == [0, 5]
+    assert capsys.readouterr().out.count("step 5, in the forward pass, at fault") == 1
+
+
+def test_a_fault_in_the_backward_pass_is_said_to_be_inferred_and_snapshot_once(tmp_path):
+    model, x, y = with_fault(ops.sqrt)
+
+    run = fit(model, tmp_path, x, y, histogram_freq="100 steps")
+
+    assert log_of(run).marks_of(marks.NonFinite) == [marks.NonFinite(5, "gate", "backward", True, 0, 4)]
+    assert run.histograms("gate/kernel").steps.tolist() == [0, 5, 8]
+    assert "inferred" in run.notes[0].reason
+
+
+def test_one_nan_does_not_spoil_the_batch_values_that_follow(tmp_path):
+    model, (x, y) = mlp(), data()
+    y[BATCH] = np.nan
+
+    model.evaluate(x, y, batch_size=BATCH, verbose=0, callbacks=[lv.keras.LayerView(tmp_path)])
+
+    run = lv.read_run(tmp_path)
+    assert np.isnan(run.scalars("loss", split="test").values).tolist() == [
+        False,
+        True,
+        False,
+        False,
+        False,
+        False,
+    ]
+    assert np.isnan(run.scalars("loss", split="test", view="running").values[1:]).all()
+
+
+def test_a_spike_is_written_with_the_steps_around_it_and_the_next_step_is_a_snapshot(tmp_path):
+    model, (x, y) = mlp(keras.optimizers.SGD(0.0)), data(4)
+    x, y = np.tile(x, (15, 1)), np.tile(y, (15, 1))
+    y[40 * BATCH : 41 * BATCH] += 50
+    truth = sgd_by_hand(model.get_weights(), x, y, rate=0)[40]
+
+    run = fit(model, tmp_path, x, y, histogram_freq="1000 steps")
+
+    (spike,) = log_of(run).marks_of(marks.Spike)
+    assert (spike.step, spike.cause, spike.epoch, spike.batch) == (41, "loss", 0, 40)
+    assert (spike.steps, spike.paths) == (tuple(range(9, 50)), ("hidden", "out"))
+    expected = np.hypot(*(np.linalg.norm(truth["gradients"][f"out/{name}"]) for name in ("kernel", "bias")))
+    assert spike.norms[32][1] == pytest.approx(expected, rel=1e-4)
+    assert run.histograms("out/kernel", kind="gradients").steps.tolist() == [42]
+
+
+def test_auto_starts_dense_and_records_its_cost(tmp_path):
+    run = fit(mlp(), tmp_path, *data(40), histogram_freq="auto", overhead=1e-6)
+
+    assert run.histograms("out/bias").steps.tolist()[:7] == [0, 1, 2, 4, 8, 16, 32]
+    assert 0 < run.scalars("overhead").values[-1] <= 1
+    assert log_of(run).marks_of(marks.Cost)[-1].step == 40
+
+
+def test_where_taps_fail_training_goes_on_and_one_warning_says_what_is_missing(tmp_path, monkeypatch):
+    def renamed(model):
+        raise AttributeError("'Sequential' object has no attribute '_compile_metrics'")
+
+    monkeypatch.setattr(_taps._internals, "compiled_parts", renamed)
+    model = mlp()
+    truth = sgd_by_hand(model.get_weights(), *data())
+
+    with pytest.warns(lv.LayerViewWarning, match="Gradients and activations.*_compile_metrics") as caught:
+        run = fit(model, tmp_path)
+
+    assert sum(w.category is lv.LayerViewWarning for w in caught) == 1
+    np.testing.assert_allclose(model.get_weights()[0], truth[-1]["weights"]["hidden/kernel"], atol=1e-5)
+    assert (
+        len(run.histograms("out/bias", kind="updates").steps) == len(run.scalars("loss", view="running")) == 6
+    )
+    assert "loss" not in run.scalar_names()
+
+
+def test_a_snapshot_step_that_runs_out_of_memory_falls_back_to_the_light_one(tmp_path):
+    class Hungry(layers.Layer):
+        fed = False
+
+        def call(self, x):
+            if "call" in vars(self) and not Hungry.fed:
+                Hungry.fed = True
+                raise MemoryError("out of memory")
+            return x
+
+    model = keras.Sequential([keras.Input((4,)), Hungry(), *mlp().layers])
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    truth = sgd_by_hand(model.get_weights(), *data())
+
+    with pytest.warns(lv.LayerViewWarning, match="MemoryError"):
+        run = fit(model, tmp_path)
+
+    np.testing.assert_allclose(run.scalars("loss").values, [step["loss"] for step in truth], rtol=1e-4)
+    assert run.histogram_paths(kind="activations") == []
+
+
+def test_a_train_function_of_the_users_own_is_respected(tmp_path):
+    model, calls = mlp(), []
+    model.make_train_function()
+    made = model.train_function
+    model.train_function = lambda *arguments: calls.append(1) or made(*arguments)
+
+    with pytest.warns(lv.LayerViewWarning, match="not the one that Keras makes"):
+        run = fit(model, tmp_path)
+
+    assert len(calls) == len(run.scalars("loss", view="running")) == 6

@@ -1,0 +1,36 @@
+"""Pins what the callback relies on in Keras, so that a release that changes it is noticed."""
+
+import keras
+import numpy as np
+import pytest
+
+from tb_layerview.keras import _internals
+from tests.keras.models import data, mlp
+
+pytestmark = pytest.mark.slow
+
+
+def test_layers_list_their_own_children_and_weights():
+    norm = keras.layers.BatchNormalization()
+    model = keras.Sequential([keras.Input((4,)), norm, keras.layers.Dropout(0.5)])
+
+    assert _internals.children(model)[1:] == model.layers
+    assert _internals.own_weights(model) == _internals.own_weights(model.layers[1]) == []
+    assert [_internals.is_state(norm, w) for w in _internals.own_weights(norm)] == [False, False, True, True]
+    assert _internals.output_shape(norm) == (None, 4)
+
+
+def test_outputs_carry_their_masks():
+    output = keras.layers.Embedding(3, 2, mask_zero=True)(np.array([[1, 0]]))
+
+    assert keras.ops.convert_to_numpy(_internals.mask_of(output)).tolist() == [[True, False]]
+
+
+def test_the_optimizer_counts_batches_and_compiled_metrics_are_found():
+    model = mlp(keras.optimizers.SGD(gradient_accumulation_steps=2), metrics=["mae"])
+
+    model.fit(*data(), batch_size=8, verbose=0)
+
+    assert (int(_internals.batch_counter(model.optimizer).numpy()), int(model.optimizer.iterations)) == (6, 3)
+    assert [metric.name for metric in _internals.leaf_metrics(model)] == ["loss", "mae"]
+    assert len(_internals.optimized_variables(model.optimizer)) == 4
