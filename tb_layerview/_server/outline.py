@@ -23,6 +23,7 @@ from tb_layerview._core.marks import (
     describe_non_finite,
 )
 from tb_layerview._runs.log import RunLog
+from tb_layerview._server import chains
 from tb_layerview._server.frames import Frame, known_fields
 from tb_layerview._server.pictures import pictured
 from tb_layerview._server.query import Query
@@ -41,6 +42,7 @@ def pulse(query: Query) -> Frame:
     """The little that the tab polls for."""
     log = query.log
     firsts = [int(points.steps[0]) for key in log.scalar_keys if len(points := log.scalars(key))]
+    firsts += [0] if log.chains.last_step else []
     replaced = [log.scalars(key, "superseded") for key in log.scalar_keys if log.resumes]
     return Frame(
         {
@@ -63,7 +65,12 @@ def layout(query: Query) -> Frame:
     with_picture = pictured(query)
     nodes = [{**node, "pictured": True} if node["path"] in with_picture else node for node in nodes]
     return Frame(
-        {"nodes": nodes, "scalars": [key._asdict() for key in log.scalar_keys], "config": log.config}
+        {
+            "nodes": nodes,
+            "scalars": [key._asdict() for key in log.scalar_keys],
+            "config": log.config,
+            "sampler": chains.outline(log.chains),
+        }
     )
 
 

@@ -18,6 +18,7 @@ from tb_layerview._runs.log import RunLog
 from tb_layerview._runs.provider_source import ProviderSource
 from tb_layerview._server import (
     assets,
+    chains,
     curves,
     findings,
     frames,
@@ -52,6 +53,10 @@ TAB: dict[str, Callable[[Query], Frame]] = {
     "bands": tensors.bands,
     "ridges": tensors.ridges,
     "histogram": tensors.histogram,
+    "chains": chains.summary,
+    "trace": chains.trace,
+    "density": chains.density,
+    "convergence": chains.convergence,
     "picture": pictures.picture,
 }
 """Below `_tab/`, for `ask` and `Plot.read` in static/. Batching and sending only what is new come free."""

@@ -3,6 +3,7 @@
 import { h } from "./dom.js";
 import { followAddress, followTheme } from "./host.js";
 import { followRuns } from "./live.js";
+import { chainsView } from "./views/chains.js";
 import { compareView } from "./views/compare.js";
 import { findingsView } from "./views/findings.js";
 import { metricsView } from "./views/metrics.js";
@@ -13,7 +14,7 @@ import { toolbarView } from "./views/toolbar.js";
 import { treeView } from "./views/tree.js";
 
 /** The main column, top to bottom. A view returns its element, and hides it while it has nothing to show. */
-const VIEWS = [statusView, findingsView, compareView, metricsView, overviewView, sectionsView];
+const VIEWS = [statusView, findingsView, compareView, chainsView, metricsView, overviewView, sectionsView];
 
 export async function render() {
   document.documentElement.lang = "en";

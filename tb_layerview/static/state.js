@@ -30,6 +30,9 @@ export const VIEW_DEFAULTS = {
   draw: "bands",
   axis: "linear",
   split: "train",
+  /** How many of a sampler's parameters are shown, and the elements chosen of them. */
+  parameters: 6,
+  elements: /** @type {string[]} */ ([]),
 };
 
 export const state = {

@@ -78,7 +78,8 @@ class Checkpoint:
                 raise ValueError(f"its blocks do not add up to {head.results} results")
         except _DAMAGE as error:
             raise FormatError(
-                f"The checkpoint in {self.directory} cannot be read ({error}). Start afresh with resume=False."
+                f"The checkpoint in {self.directory} cannot be read ({error}). "
+                "Start afresh with resume=False."
             ) from error
         self._saved_blocks = len(blocks)
         return head, position, blocks

@@ -91,7 +91,7 @@ export function descendants(top, open, found = []) {
 }
 
 /** A test for the filter box: any part of a path, with * and ? as in a glob, or a layer's type.
- * @param {string} filter @returns {(node: ModelNode) => boolean} */
+ * @param {string} filter @returns {(node: {path: string, type?: string}) => boolean} */
 export function matcher(filter) {
   const text = filter.trim().toLowerCase();
   // Finding the pieces between stars in turn takes linear time, where one expression may not.

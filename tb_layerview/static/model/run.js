@@ -15,7 +15,8 @@
  * @property {[string, string][]} [series] the kinds and splits recorded under this path
  *
  * @typedef {{name: string, split: string, view: string}} ScalarKey
- * @typedef {{nodes: RunNode[], scalars: ScalarKey[], config: Record<string, unknown>}} Layout
+ * @typedef {{nodes: RunNode[], scalars: ScalarKey[], config: Record<string, unknown>,
+ *   sampler: import("./chains.js").Sampler | null}} Layout
  * @typedef {{reason: string, path?: string, step?: number}} Note
  *
  * @typedef {object} Run

@@ -45,7 +45,7 @@ function* messages() {
     yield* state.problems.map((problem) => banner(`${problem} Choose runs under Runs.`));
     if (!state.loaded.length && !state.problems.length) yield h("p", { class: "muted" }, "Reading the logs…");
     for (const { name, layout } of state.loaded) {
-      if (!layout.nodes.length && !layout.scalars.length)
+      if (!layout.nodes.length && !layout.scalars.length && !layout.sampler)
         yield h("p", { class: "muted" }, `${name} has no metrics or layers yet.`);
     }
   }
