@@ -153,7 +153,7 @@ function outline(snapshots, i, x, least = 2) {
  * @param {string} stroke @param {number} alpha */
 function drawOutline(context, { bars, tails }, base, gain, stroke, alpha, smooth = false) {
   Object.assign(context, { fillStyle: stroke, strokeStyle: stroke, lineWidth: smooth ? 0.75 : 1 });
-  for (const at of tails) context.fillRect(at - 0.75, base - (smooth ? 3 : 7), 1.5, smooth ? 3 : 7);
+  for (const at of tails) context.fillRect(Math.round(at) - 1, base - (smooth ? 3 : 7), 2, smooth ? 3 : 7);
   if (!bars.length) return;
   context.beginPath();
   context.moveTo(bars[0][0], base);

@@ -1,0 +1,80 @@
+import pytest
+
+from tests.browsing import chromium
+from tests.server import logs
+from tests.server.asking import ask
+from tests.serving import eventually, tensorboard
+from tests.tab.driving import VIEWPORT, Tab, address
+
+
+@pytest.fixture(scope="package")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="package")
+def logdir(tmp_path_factory):
+    logdir = tmp_path_factory.mktemp("logs")
+    logs.write_all(logdir)
+    return logdir
+
+
+@pytest.fixture(scope="package")
+def board(logdir):
+    with tensorboard(logdir) as board:
+        for name, last in {"base": 201, "slow": 200, "odd": 3, "resumed": 120}.items():
+            eventually(lambda n=name, s=last: ask(board, "pulse", run=n).get("meta", {}).get("last") == s)
+        yield board
+
+
+@pytest.fixture(scope="package")
+def shared_page(browser):
+    with browser.new_page(viewport=VIEWPORT) as page:
+        yield page
+
+
+def _failing_on_script_errors(page):
+    errors = []
+
+    def take(error):
+        # TensorBoard's own page is not under test.
+        if "/plugin/layerview/" in (error.stack or ""):
+            errors.append(error.stack)
+
+    page.on("pageerror", take)
+    yield page
+    page.remove_listener("pageerror", take)
+    assert not errors
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_page(viewport=VIEWPORT) as page:
+        yield from _failing_on_script_errors(page)
+
+
+@pytest.fixture
+def reused_page(shared_page):
+    yield from _failing_on_script_errors(shared_page)
+
+
+@pytest.fixture
+def show(reused_page, board):
+    """Opens a view of the shared logs. Only the tab's frame loads anew, as TensorBoard's page takes seconds."""
+
+    def show(*runs, **view):
+        if not reused_page.url.startswith(board.url):
+            return Tab.open(reused_page, board, runs=list(runs), **view).settle()
+        tab = Tab(reused_page)
+        frame = tab.frame
+        source = frame.url
+        frame.goto("about:blank")
+        reused_page.mouse.move(0, 0)
+        reused_page.evaluate(
+            "to => history.replaceState(history.state, '', to)", address(board, runs=runs, **view)
+        )
+        frame.goto(source)
+        return tab.settle()
+
+    return show

@@ -1,0 +1,115 @@
+"""Drives the Layers tab in a browser, by what a user sees and the documented hooks."""
+
+import csv
+import io
+import json
+import urllib.parse
+from pathlib import Path
+
+from playwright.sync_api import expect
+
+VIEWPORT = {"width": 1440, "height": 900}
+PATIENCE_MS = 60_000
+
+expect.set_options(timeout=PATIENCE_MS)
+
+_SETTLED = """async () => {
+  for (let i = 0; i < 3; i++) await new Promise(requestAnimationFrame);
+  const shown = [...document.querySelectorAll("figure .surface")].filter((surface) => {
+    const { top, bottom } = surface.getBoundingClientRect();
+    return bottom > 0 && top < innerHeight;
+  });
+  return shown.length > 0 && shown.every((surface) => surface.parentNode.getAttribute("aria-busy") === "false");
+}"""
+
+_PIXELS = """(canvas, name) => {
+  const hex = getComputedStyle(canvas).getPropertyValue(`--${name}`).trim();
+  const wanted = [1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16));
+  const { data, width, height } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+  const found = [];
+  for (let i = 0; i < data.length; i += 4) {
+    if (data[i + 3] > 40 && wanted.every((value, c) => Math.abs(data[i + c] - value) < 8)) {
+      found.push([((i / 4) % width) / width, Math.floor(i / 4 / width) / height]);
+    }
+  }
+  return found;
+}"""
+
+
+def address(board, **view):
+    """The tab's address, with keys of static/state.js set."""
+    texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in view.items()}
+    pairs = (f"&p.layerview.{key}={urllib.parse.quote(text, safe='')}" for key, text in texts.items())
+    return f"{board.url}#layerview{''.join(pairs)}"
+
+
+class Tab:
+    def __init__(self, page):
+        self.page = page
+        page.set_default_timeout(PATIENCE_MS)
+
+    @classmethod
+    def open(cls, page, board, **view):
+        tab = cls(page)
+        page.goto(address(board, **view))
+        return tab
+
+    @property
+    def frame(self):
+        return self.page.wait_for_selector("iframe").content_frame()
+
+    def find(self, selector):
+        return self.page.frame_locator("iframe").locator(selector)
+
+    def role(self, role, name, exact=True):
+        return self.page.frame_locator("iframe").get_by_role(role, name=name, exact=exact)
+
+    def press(self, name):
+        self.role("button", name).click()
+        return self.settle()
+
+    def settle(self):
+        """Waits until every chart on screen is drawn."""
+        self.find("figure").first.wait_for()
+        frame = self.frame
+        while not frame.evaluate(_SETTLED):
+            self.page.wait_for_timeout(50)
+        return self
+
+    def wait_for_step(self, step):
+        expect(self.role("textbox", "Step number")).to_have_value(f"{step:,}")
+        return self.settle()
+
+    def chart(self, kind, layer=None, nth=0):
+        """A chart, scrolled to and drawn."""
+        within = self.find(
+            "body" if layer is None else f"section[data-layer={json.dumps(layer, ensure_ascii=False)}]"
+        )
+        if layer is not None:
+            within.scroll_into_view_if_needed()
+        figure = within.locator(f'figure[data-chart="{kind}"]').nth(nth)
+        figure.scroll_into_view_if_needed()
+        self.settle()
+        return figure
+
+    def point(self, figure, x, y):
+        """The page's coordinates of a place in a chart, given as shares of its canvas."""
+        box = figure.locator("canvas").bounding_box()
+        return box["x"] + x * box["width"], box["y"] + y * box["height"]
+
+    def tip(self, figure, x, y):
+        self.page.mouse.move(*self.point(figure, x, y))
+        return self.find(".tooltip").inner_text()
+
+    def pixels(self, figure, color):
+        """Where a chart has a colour of the theme, as shares of its canvas."""
+        return figure.locator("canvas").evaluate(_PIXELS, color)
+
+    def save(self, figure, button):
+        with self.page.expect_download() as download:
+            figure.get_by_role("button", name=button).click()
+        return Path(download.value.path()).read_bytes()
+
+    def table(self, figure):
+        """The chart's CSV, as a list of mappings."""
+        return list(csv.DictReader(io.StringIO(self.save(figure, "CSV").decode())))

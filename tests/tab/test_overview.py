@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+import tb_layerview as lv
+from tests.server import logs
+
+pytestmark = pytest.mark.slow
+
+LAYERS = logs.layer_paths()
+
+
+def values_of(row):
+    return [float(value) for step, value in row.items() if step != "layer"]
+
+
+def test_a_click_on_the_non_finite_cell_goes_to_that_layer_at_that_step(show):
+    tab = show("base")
+    chart = tab.chart("overview")
+    cell = np.median(tab.pixels(chart, "nonfinite"), axis=0)
+    assert "NaN or Inf" in tab.tip(chart, *cell)
+    tab.page.mouse.click(*tab.point(chart, *cell))
+    tab.wait_for_step(logs.BROKEN)
+    expect(tab.find(f'section.current[data-layer="{LAYERS[2]}"]')).to_be_in_viewport()
+    expect(tab.chart("gradients", LAYERS[2])).to_contain_text("NaN/Inf")
+
+
+def test_the_keyboard_goes_to_a_cell_too(show):
+    tab = show("base", step=40)
+    tab.chart("overview").locator(".surface").focus()
+    for key in ("ArrowDown", "ArrowRight", "ArrowRight", "Enter"):
+        tab.page.keyboard.press(key)
+    tab.wait_for_step(40 + 2 * logs.SNAPSHOT)
+    expect(tab.find("section.current")).to_have_attribute("data-layer", LAYERS[1])
+
+
+def test_every_statistic_draws_and_the_profile_follows_the_cursor(show, logdir):
+    tab, run = show("base", step=80), lv.read_run(logdir / "base")
+    menu = tab.role("combobox", "Statistic")
+    for name in menu.locator("option").evaluate_all("all => all.map((option) => option.value)"):
+        menu.select_option(name)
+        expect(tab.chart("overview").locator(".message"), name).to_be_empty()
+
+    menu.select_option("drift")
+    expect(tab.chart("overview")).to_contain_text("estimated from a fixed sample")
+    drift = run.statistic("drift", LAYERS[0])
+    assert values_of(tab.table(tab.chart("overview"))[0]) == pytest.approx(drift.values)
+    assert values_of(tab.table(tab.chart("profile"))[0]) == pytest.approx(drift.values[drift.steps == 80])
+
+
+def test_runs_are_compared_by_position_side_by_side_and_as_a_ratio(show, logdir):
+    tab = show("base", statistic="update_ratio")
+    tab.press("Runs ▾").role("checkbox", "Compare slow").check()
+    tab.page.keyboard.press("Escape")
+    expect(tab.find("main")).to_contain_text("slow are matched by position")
+    expect(tab.find("main thead")).to_contain_text("learning_rate")
+    expect(tab.find("main thead")).not_to_contain_text("batch_size")
+    expect(tab.find('[data-chart="overview"]')).to_have_count(2)
+    for chart in (tab.chart("batch"), tab.chart("weights", LAYERS[0])):
+        assert {row["run"] for row in tab.table(chart)} == {"base", "slow"}
+
+    runs = lv.read_runs(logdir)
+    expected = runs["slow"].statistic("update_ratio", logs.layer_paths(5)[0]).values
+    expected /= runs["base"].statistic("update_ratio", LAYERS[0]).values
+    assert values_of(tab.press("Ratio").table(tab.chart("overview"))[0]) == pytest.approx(expected, rel=1e-5)
+
+    tab.role("button", "Remove base").click()
+    expect(tab.find('[data-path="encoder/block_1/dense_5"]')).to_be_visible()
+    assert not tab.pixels(tab.chart("batch", nth=1), "series-0") and tab.pixels(
+        tab.chart("batch", nth=1), "series-1"
+    )
