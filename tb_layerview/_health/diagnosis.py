@@ -34,7 +34,7 @@ EXPLAINS: dict[str, tuple[str, ...]] = {
     "update-too-large": ("exploding-gradient", "float16-range", *_WRECKED),
     "float16-range": _STARVED,
     "non-finite": (),
-    "dead-units": _STARVED,
+    "dead-units": ("loss-spike", *_STARVED),
     "saturated-units": _STARVED,
     "vanishing-gradient": ("not-learning", "update-too-small"),
     "not-learning": ("update-too-small",),
@@ -67,7 +67,7 @@ def findings_of(log: RunLog) -> list[Finding]:
         run = Evidence(log, broken.step if broken else None)
         found = [finding for rule in _RULES for finding in rule(run)]
         order = list(EXPLAINS)
-        if _steps_ignore_gradient_size(log):
+        if _updates_came_first(log, found):
             order[:2] = order[1::-1]
         causes: list[Finding] = []
         for finding in sorted([*found, *filter(None, [broken])], key=lambda each: order.index(each.rule)):
@@ -80,9 +80,12 @@ def findings_of(log: RunLog) -> list[Finding]:
     return sorted(causes, key=lambda finding: SEVERITIES.index(finding.severity))
 
 
-def _steps_ignore_gradient_size(log: RunLog) -> bool:
-    """Under Adam and its kin, large gradients cannot be what made the updates large."""
-    return "optimizer" in log.config and "sgd" not in str(log.config["optimizer"]).lower()
+def _updates_came_first(log: RunLog, found: list[Finding]) -> bool:
+    """Large gradients and large updates feed each other; which of them is to be called the cause?"""
+    if "optimizer" in log.config:
+        # Under Adam and its kin, the size of an update does not follow the gradient's.
+        return "sgd" not in str(log.config["optimizer"]).lower()
+    return not any(each.rule == "exploding-gradient" and each.severity == ERROR for each in found)
 
 
 def _explains(run: Evidence, cause: Finding, echo: Finding) -> bool:
@@ -90,12 +93,15 @@ def _explains(run: Evidence, cause: Finding, echo: Finding) -> bool:
         return False
     if cause.rule == "not-mixing":
         return True  # Both are verdicts on the whole chains, whenever they first showed.
+    steps = run.pooled("weights").steps
+    if (cause.rule, echo.rule) == ("dead-units", "loss-spike"):
+        # The loss jumps when units die. A spike at another time is another matter.
+        return echo.step <= cause.step and not np.any((echo.step < steps) & (steps < cause.step))
     if cause.rule == "dead-units" and cause.severity != ERROR:
         return False  # The units that are left still pass a gradient.
     if echo.rule == "not-learning" and echo.path in run.layers and not _has_gradients(run, echo.path):
         return False  # It is not connected at all, whatever else is wrong.
     # Some rules see every step and others only snapshots, so the cause may show a snapshot late.
-    steps = run.pooled("weights").steps
     return cause.step <= max(echo.step, *steps[steps > echo.step][:1], 0)
 
 

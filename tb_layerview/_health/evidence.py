@@ -55,6 +55,9 @@ class Evidence:
     def layers(self) -> list[str]:
         return list(self.weights_of)
 
+    def largest_weight(self, layer: str) -> Node:
+        return max(self.weights_of[layer], key=lambda node: node.params or 0)
+
     def rows(self, path: str, kind: str) -> Table:
         rows = self.log.rows(SeriesKey(path, kind, "train"))
         kept = np.ones(len(rows), bool) if self.broken_at is None else rows.steps < self.broken_at
@@ -129,8 +132,9 @@ def skipped_steps(log: RunLog) -> NDArray[np.int64]:
 
 
 def uses_float16(log: RunLog) -> bool:
-    named = str(log.config.get("precision", "")).replace("bfloat16", "")
-    return "float16" in named or "fp16" in named or any(node.type == "float16" for node in log.nodes)
+    precision = str(log.config.get("precision", "")).replace("bfloat16", "")
+    declared = "float16" in precision or "fp16" in precision
+    return declared or bool(log.marks_of(marks.Skipped)) or any(node.type == "float16" for node in log.nodes)
 
 
 def named(path: str | None) -> str:

@@ -17,20 +17,26 @@ LOST_IN_ROUNDING = 1e-6
 """Below this, a step of the learning rate times the gradient need not change a float32 weight."""
 
 _SHAPE = ("min", "max", "mean", "std")
-_NO_GRADIENT = "Check that its output reaches the loss, and look after it for a stop_gradient or detach."
+_NO_GRADIENT = (
+    "Check that the optimizer holds its weights, and that no stop_gradient or detach lies between it and "
+    "the loss."
+)
 _ZERO_GRADIENT = "Look after it for a stop_gradient, a product with zero, or a ReLU that is always off."
 _NOT_UPDATED = "Check that the optimizer is given its weights and a learning rate, or mark it as frozen."
 
 
 def not_learning(run: Evidence) -> list[Finding]:
-    lacking = {m.path for m in run.log.marks_of(marks.Missing) if m.kind == "gradients" and m.path}
+    # Such as a teacher network, watched without an optimizer.
+    unseen = {mark.path or "" for mark in run.log.marks_of(marks.Missing) if mark.kind == "updates"}
     weights = {
         path: [run.rows(node.path, "weights") for node in nodes] for path, nodes in run.weights_of.items()
     }
     still = {path for path, tables in weights.items() if all(map(_is_constant, tables))}
     stuck = {}
     for layer, path in enumerate(run.layers):
-        reason = _cut_off(run, layer, weights[path], lacking)
+        if not unseen.isdisjoint([*paths.lineage(path), ""]):
+            continue
+        reason = _cut_off(run, layer, weights[path])
         if reason is None and path in still:
             reason = _unchanged(run, layer, weights[path][0], others_move=len(still) < len(weights))
         if reason:
@@ -51,33 +57,28 @@ def not_learning(run: Evidence) -> list[Finding]:
     return [fold(finding(block, *stuck[last]), echoes)]
 
 
-def _cut_off(run: Evidence, layer: int, weights: list[Table], lacking: set[str]) -> tuple[int, str] | None:
+def _cut_off(run: Evidence, layer: int, weights: list[Table]) -> tuple[int, str] | None:
     gradients, nodes = run.pooled("gradients"), run.weights_of[run.layers[layer]]
     seen = ~np.isnan(gradients.norm[layer])
-    if seen.any():
-        steps = gradients.steps[seen]
-        start = onset.lasting(steps, gradients.norm[layer, seen] == 0)
+    steps, norms = gradients.steps[seen], gradients.norm[layer, seen]
+    if len(steps):
+        start = onset.lasting(steps, norms == 0)
         # With nothing left to learn, as under a hinge loss, every gradient is zero.
-        if start is None or (run.loss_fell and not np.nansum(gradients.norm[:, -1]) and start > 0):
+        if start is None or (start and run.loss_fell and not np.nansum(gradients.norm[:, -1])):
             return None
         step, count = int(steps[start]), len(steps) - start
         evidence = f"its gradient is exactly zero since step {step:,} ({count:,} snapshots). {_ZERO_GRADIENT}"
-        # Momentum keeps a layer moving for a while after its gradient has ended.
-        if (
-            start > 0
-            and not gradients.norm[layer, seen][start:].any()
-            and gradients.norm[layer, seen][:start].all()
-        ):
+        # After a clean break, momentum keeps the weights moving for a while.
+        if start and norms[:start].all() and not norms[start:].any():
             return step, evidence
-    elif onset.long_enough(gradients.steps) and all(lacking & {*paths.lineage(n.path)} for n in nodes):
+    elif onset.long_enough(gradients.steps) and all(node.trainable for node in nodes):
         step, count = int(gradients.steps[0]), len(gradients.steps)
-        evidence = f"it is trainable, but got no gradient in {count:,} snapshots. {_NO_GRADIENT}"
+        evidence = f"it is trainable, but the optimizer got no gradient for it in {count:,} snapshots. {_NO_GRADIENT}"
     else:
         return None
     # An expert that few batches reach, or an averaged copy, moves between the snapshots.
-    return (
-        (step, evidence) if all(_only_decays(rows.select(rows.steps >= step)) for rows in weights) else None
-    )
+    idle = all(_only_decays(rows.select(rows.steps >= step)) for rows in weights)
+    return (step, evidence) if idle else None
 
 
 def _unchanged(run: Evidence, layer: int, weights: Table, *, others_move: bool) -> tuple[int, str] | None:
@@ -89,7 +90,7 @@ def _unchanged(run: Evidence, layer: int, weights: Table, *, others_move: bool) 
     if not others_move and (run.warming_up or len(run.skipped) >= weights.steps[-1] - weights.steps[0]):
         return None
     rates = run.scalar("learning_rate").values
-    if pushed and len(rates) and rates.max() > 0:
+    if pushed and others_move and len(rates) and rates.max() > 0:
         asked = rates.max() * np.nanmax(norms) / np.nanmax(run.pooled("weights").norm[layer])
         if asked < LOST_IN_ROUNDING:
             return None

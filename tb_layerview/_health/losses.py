@@ -112,7 +112,7 @@ def overfitting(run: Evidence) -> list[Finding]:
         return []
     validation, training = _means_up_to(held_out, steps), _means_up_to(trained, steps)
     best = int(validation.argmin())
-    rise = validation[-_PASSES:].min() - validation[best]
+    rise = np.median(validation[-_PASSES:]) - validation[best]
     before = training[best] if np.isfinite(training[best]) else trained.values[0]
     if not (
         rise > max(RISE * abs(validation[best]), LEAST_RISE * abs(validation[0]))

@@ -66,7 +66,7 @@ def _underflow(run: Evidence) -> list[Finding]:
         start = onset.lasting(steps, rms < UNDERFLOW_RMS)
         if start is None:
             continue
-        largest = max(run.weights_of[path], key=lambda node: node.params or 0)
+        largest = run.largest_weight(path)
         key, rows = SeriesKey(largest.path, "gradients", "train"), run.rows(largest.path, "gradients")
         last = rows.select(rows.steps == steps[-1])
         if any(d and _ends_at_the_floor(d.magnitudes) for d in run.log.distributions({key: last})[key]):

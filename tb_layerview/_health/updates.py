@@ -11,7 +11,7 @@ from tb_layerview._health.finding import ERROR, WARNING, Finding, first_of
 
 LARGE = 0.1
 BLOW_UP = 5.0
-"""Growth of a layer's weights within `BLOW_UP_STEPS`."""
+"""Growth of a layer's largest weight within `BLOW_UP_STEPS`."""
 BLOW_UP_STEPS = 50
 BLOW_UP_UNSEEN = 20.0
 """The same in a log without updates, whose steps may well be epochs."""
@@ -54,24 +54,25 @@ def update_too_large(run: Evidence) -> list[Finding]:
 
 def _blow_up(run: Evidence, layer: int) -> tuple[int, float, str] | None:
     """Huge steps soon make the weights so large that the ratio looks normal again."""
-    pooled = run.pooled("weights")
-    seen = ~np.isnan(pooled.rms[layer])
-    steps, rms = pooled.steps[seen], pooled.rms[layer, seen]
+    weight = run.largest_weight(run.layers[layer])
+    rows = run.rows(weight.path, "weights")
+    steps, rms = rows.steps, rows["rms"]
     earlier = steps.searchsorted(steps - BLOW_UP_STEPS)
-    growth = rms / np.maximum(rms[earlier], SMALLEST_SCALE)
-    # A lone scale or offset may well travel that far.
-    size = sum(node.params or 0 for node in run.weights_of[run.layers[layer]])
+    # A gain that starts at zero is on its way to about 1.
+    floor = 1 / BLOW_UP if np.any(rms[:1] < SMALLEST_SCALE / 10) else SMALLEST_SCALE
+    growth = rms / np.maximum(rms[earlier], floor)
     blown = growth > (BLOW_UP if len(run.pooled("updates").steps) else BLOW_UP_UNSEEN)
-    if not blown.any() or size < 16:
+    # A lone scale or offset may well travel that far.
+    if not blown.any() or (weight.params or 0) < 16:
         return None
     at = int(blown.argmax())
     base = int(earlier[at])
-    start = base + int((rms[base : at + 1] > 1.5 * max(rms[base], SMALLEST_SCALE)).argmax())
+    start = base + int((rms[base : at + 1] > 1.5 * max(rms[base], floor)).argmax())
     text = (
         f"Updates blew up the weights of {named(run.layers[layer])}: their RMS went from {rms[base]:.2g} at "
         f"step {steps[base]:,} to {rms[at]:.2g} at step {steps[at]:,}."
     )
-    return int(steps[start]), -float(rms[start] / max(rms[base], SMALLEST_SCALE)), text
+    return int(steps[start]), -float(rms[start] / max(rms[base], floor)), text
 
 
 def update_too_small(run: Evidence) -> list[Finding]:
@@ -80,10 +81,11 @@ def update_too_small(run: Evidence) -> list[Finding]:
     if not onset.long_enough(steps) or run.warming_up:
         return []
     ratios = updates / weights
-    measured = np.isfinite(ratios).any(axis=1)
     peaks = np.where(np.isfinite(ratios), ratios, 0).max(axis=1)
+    if not peaks.any():
+        return []  # No update at all is for `not-learning` to judge, from the weights.
     step = int(steps[0])
-    if measured.any() and peaks.max() < SMALL_IN_ALL and not run.loss_fell:
+    if peaks.max() < SMALL_IN_ALL and not run.loss_fell:
         message = (
             f"No layer has changed by more than {peaks.max():.2g} of its size in one step, from step "
             f"{step:,} on; about 0.001 is usual. Try a higher learning rate."
@@ -93,7 +95,7 @@ def update_too_small(run: Evidence) -> list[Finding]:
     # Against its gradient, so that a layer which has little to learn is not taken for a slow one.
     rates = _rates(run)
     found = []
-    for layer in sorted(np.flatnonzero(measured & (peaks < SMALL)), key=peaks.__getitem__):
+    for layer in sorted(np.flatnonzero((peaks > 0) & (peaks < SMALL)), key=peaks.__getitem__):
         if not rates[layer] >= 0.01 * np.nanmax(rates, initial=0):
             path = run.layers[layer]
             message = (

@@ -89,7 +89,7 @@ def test_names_cannot_steer_the_terminal_and_nan_is_valid_json(tmp_path, capsys)
 
 def test_report_and_export_need_no_framework(logdir, tmp_path):
     script = (
-        "import sys; sys.modules.update(dict.fromkeys(['tensorflow', 'keras', 'torch', 'jax', 'arviz_stats']));"
+        "import sys; sys.modules.update(dict.fromkeys(['tensorflow', 'keras', 'torch', 'jax']));"
         "from tb_layerview._cli.main import main;"
         "sys.exit(main(['report', sys.argv[1]]) + main(['export', sys.argv[1], '--out', sys.argv[2]]))"
     )

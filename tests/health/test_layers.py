@@ -70,9 +70,8 @@ def test_saturation_is_a_fault_in_a_hidden_layer_but_not_in_the_output(tmp_path,
 
 def test_a_cut_is_reported_at_the_block_just_before_it(tmp_path):
     cut = LAYERS[:3]
-    missing = [marks.Missing("gradients", "it got none", f"{layer}/kernel") for layer in cut]
     change = together(where(["gradients"], cut, nothing), where(["updates"], cut, np.zeros_like))
-    (finding,) = lv.diagnose(write(tmp_path, change=change, marks=missing))
+    (finding,) = lv.diagnose(write(tmp_path, change=change))
     assert (finding.rule, finding.severity, finding.path) == ("not-learning", "error", "block")
     assert "stem" in [echo.path for echo in finding.echoes]
 
@@ -95,6 +94,19 @@ def test_a_layer_that_the_optimizer_leaves_out_is_not_learning(tmp_path):
 @pytest.mark.parametrize("known", [{"trainable": False}, {"variety": "state"}, {"variety": "quantized"}])
 def test_weights_that_are_not_meant_to_learn_are_left_alone(tmp_path, known):
     assert brief(write(tmp_path, change=where(STILL, ["stem"], np.zeros_like), weights={"stem": known})) == []
+
+
+def test_a_network_that_is_watched_without_an_optimizer_is_left_alone(tmp_path):
+    change = where(STILL, LAYERS[1:3], nothing)
+    assert (
+        brief(write(tmp_path, change=change, marks=[marks.Missing("updates", "no optimizer", "block")])) == []
+    )
+
+
+@pytest.mark.parametrize(("step", "rules"), [(35, ["dead-units"]), (80, ["dead-units", "loss-spike"])])
+def test_a_spike_is_an_echo_of_dead_units_only_as_they_die(tmp_path, step, rules):
+    run = write(tmp_path, change=dead_layer(), scalars=lambda now: {"loss": 30} if now == step else {})
+    assert [finding.rule for finding in lv.diagnose(run)] == rules
 
 
 def test_a_constant_layer_of_unknown_purpose_is_taken_for_frozen(tmp_path):
