@@ -32,10 +32,10 @@ FRAME_RATE = """async (action) => {
   const canvas = document.querySelector("figure canvas");
   const slider = document.querySelector('[aria-label="Step"]');
   const { left, top } = canvas.getBoundingClientRect();
-  const at = { clientX: left + 300, clientY: top + 40, bubbles: true };
+  const at = { clientX: left + 300, clientY: top + 40, ctrlKey: true };
   const actions = {
     scrolling: () => window.scrollBy(0, 30),
-    zooming: (i) => canvas.dispatchEvent(new WheelEvent("wheel", { ...at, ctrlKey: true, deltaY: i % 40 < 20 ? -20 : 20 })),
+    zooming: (i) => canvas.dispatchEvent(new WheelEvent("wheel", { ...at, deltaY: i % 40 < 20 ? -20 : 20 })),
     "moving the cursor": (i) => {
       slider.value = (slider.max * (i % 100)) / 100;
       slider.dispatchEvent(new Event("input"));
@@ -75,6 +75,11 @@ def seconds_until(page, address, locator):
     return time.perf_counter() - start
 
 
+def seconds_before_the_tab(page):
+    """How long TensorBoard's own page took to start the tab's frame. The stock tab waits for it too."""
+    return Tab(page).frame.evaluate("performance.timeOrigin - parent.performance.timeOrigin") / 1000
+
+
 def replies_of(page):
     """A list that gains the address and size of each of the plugin's replies."""
     replies = []
@@ -101,6 +106,7 @@ def wide(browser, root, quick):
     if not stock.exists():
         tab_logs.write_wide_stock(stock / "run", series, snapshots)
     log, times = f"{series:,} series by {snapshots} snapshots", {"Layers": [], "stock": []}
+    shells = []
     for repeat in range(repeats):
         with loaded(stock) as (board, reading), browser.new_page(viewport=VIEWPORT) as page:
             times["stock"].append(
@@ -110,6 +116,7 @@ def wide(browser, root, quick):
             replies = replies_of(page)
             overview = page.frame_locator("iframe").locator(DRAWN.format("overview"))
             times["Layers"].append((reading, seconds_until(page, f"{board.url}#layerview", overview)))
+            shells.append(seconds_before_the_tab(page))
             if repeat == repeats - 1:
                 frame_rates(Tab(page), log)
                 report(f"{log}: largest reply", f"{max(size for _, size in replies):,} bytes")
@@ -117,6 +124,7 @@ def wide(browser, root, quick):
         reading, drawing = map(statistics.median, zip(*times[name], strict=True))
         report(f"{log}: {name}, start and read the files", f"{reading:.2f} s")
         report(f"{log}: {name}, open the page to {chart}", f"{drawing:.2f} s")
+    report(f"{log}: of each, TensorBoard's own page", f"{statistics.median(shells):.2f} s")
 
 
 def long(browser, root, quick):

@@ -38,7 +38,9 @@ def clock(query: Query) -> Frame:
     """The seconds since the run's first point, at some of its steps."""
     log = query.log
     longest = max(
-        (log.scalars(key) for key in log.scalar_keys), key=lambda s: np.count_nonzero(np.diff(s.steps)), default=None
+        (log.scalars(key) for key in log.scalar_keys),
+        key=lambda s: np.count_nonzero(np.diff(s.steps)),
+        default=None,
     )
     if not longest:
         return Frame(columns={"steps": np.empty(0), "seconds": np.empty(0)})

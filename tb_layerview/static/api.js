@@ -18,13 +18,16 @@ const MAX_REQUESTS = 3;
 const MAX_BATCH = 12;
 const MAX_QUERY = 6000;
 const TIMEOUT_MS = 120_000;
+// The server works on one thing at a time, and these are slow the first time, so they wait for the overview.
+const PATIENT = ["bands", "ridges", "histogram"];
 const ROOT = new URL("../", import.meta.url);
 
 export class OfflineError extends Error {}
 
 /** @type {Question[]} */
 let queue = [];
-let inFlight = 0;
+/** @type {string[]} The route of each request that is on its way. */
+const inFlight = [];
 
 /**
  * The answer of `_tab/<route>`; undefined if it was no longer `wanted` when its turn came. Given the
@@ -37,6 +40,16 @@ export function ask(route, params, previous, wanted = () => true) {
     if (!queue.length) setTimeout(send);
     queue.push({ route, params: { ...params, have: previous?.token }, previous, wanted, resolve, reject });
   });
+}
+
+/** Waits, two seconds at most, until no overview is being asked for. For slow requests that can wait. */
+export async function afterOverview() {
+  // A new chart asks a few frames after it is made.
+  for (let i = 0; i < 4; i++) await new Promise(requestAnimationFrame);
+  for (let i = 0; i < 20; i++) {
+    await new Promise((done) => setTimeout(done, 100));
+    if (!inFlight.includes("overview") && !queue.some((each) => each.route === "overview")) return;
+  }
 }
 
 /** The JSON of a public route. @param {string} route @param {Record<string, string>} [params] */
@@ -63,11 +76,12 @@ async function get(route, params) {
 }
 
 function send() {
-  while (inFlight < MAX_REQUESTS) {
+  while (inFlight.length < MAX_REQUESTS) {
     const batch = takeBatch();
     if (!batch.length) return;
-    inFlight++;
-    get(`_tab/${batch[0].route}`, { q: JSON.stringify(batch.map((question) => question.params)) })
+    const { route } = batch[0];
+    inFlight.push(route);
+    get(`_tab/${route}`, { q: JSON.stringify(batch.map((question) => question.params)) })
       .then((body) => {
         for (const [i, answer] of unpack(body).entries()) {
           if (answer.error) batch[i].reject(new Error(answer.error));
@@ -78,7 +92,7 @@ function send() {
         for (const question of batch) question.reject(error);
       })
       .finally(() => {
-        inFlight--;
+        inFlight.splice(inFlight.indexOf(route), 1);
         send();
       });
   }
@@ -88,11 +102,14 @@ function takeBatch() {
   /** @type {Question[]} */
   const batch = [];
   let length = 0;
+  const overview =
+    inFlight.includes("overview") || queue.some((each) => each.route === "overview" && each.wanted());
   queue = queue.filter((question) => {
     if (!question.wanted()) {
       question.resolve(undefined);
       return false;
     }
+    if (overview && PATIENT.includes(question.route)) return true;
     const size = encodeURIComponent(JSON.stringify(question.params)).length;
     // An overview alone may be near the size limit of a reply.
     const fits = question.route !== "overview" && batch.length < MAX_BATCH && length + size < MAX_QUERY;

@@ -61,7 +61,7 @@ def reused_page(shared_page):
 
 @pytest.fixture
 def show(reused_page, board):
-    """Opens a view of the shared logs. Only the tab's frame loads anew, as TensorBoard's page takes seconds."""
+    """Opens a view of the shared logs. Only the frame loads anew, as TensorBoard's page takes seconds."""
 
     def show(*runs, **view):
         if not reused_page.url.startswith(board.url):

@@ -19,7 +19,7 @@ _SETTLED = """async () => {
     const { top, bottom } = surface.getBoundingClientRect();
     return bottom > 0 && top < innerHeight;
   });
-  return shown.length > 0 && shown.every((surface) => surface.parentNode.getAttribute("aria-busy") === "false");
+  return shown.length > 0 && shown.every((surface) => surface.parentNode.ariaBusy === "false");
 }"""
 
 _PIXELS = """(canvas, name) => {

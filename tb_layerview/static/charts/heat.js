@@ -36,15 +36,14 @@ export function shadesFor(values, type) {
  * @param {CanvasRenderingContext2D} context @param {Area} area @param {Cells} cells
  * @param {(step: number) => number} x @param {Shades} shades
  */
-export function drawCells(context, area, { steps, rows, value }, x, { scale, ramp, zeroApart }) {
+export function drawCells(context, area, cells, x, shades) {
+  const { steps, rows } = cells;
   const ratio = context.getTransform().a;
   const width = Math.max(Math.round((area.right - area.left) * ratio), 1);
   const height = Math.max(Math.min(rows, Math.floor((area.bottom - area.top) * ratio)), 1);
   const image = new ImageData(width, height);
   const pixels = new Uint32Array(image.data.buffer);
-  const pack = (/** @type {number[]} */ [r, g, b]) => (255 << 24) | (b << 16) | (g << 8) | r;
-  const packed = ramp.map(pack);
-  const [nonFinite, zero] = ["nonfinite", "zero"].map((name) => pack(channels(color(name))));
+  const colors = colorsOf(cells, height, shades);
   const last = steps.length - 1;
   const edges = Array.from({ length: last + 2 }, (_, i) => {
     const outer = last ? 0 : 6;
@@ -53,17 +52,9 @@ export function drawCells(context, area, { steps, rows, value }, x, { scale, ram
     return Math.min(Math.max(Math.round((at - area.left) * ratio), 0), width);
   });
   for (let line = 0; line < height; line++) {
-    const [start, stop] = [line, line + 1].map((at) => Math.floor((at * rows) / height));
     for (let column = 0; column <= last; column++) {
-      let most = Number.NaN;
-      for (let row = start; row < stop; row++) {
-        const cell = value(row, column);
-        if (cell > most || Number.isNaN(most)) most = cell;
-      }
-      if (Number.isNaN(most)) continue;
-      const shade = packed[Math.min(Math.max(Math.round(scale.at(most)), 0), 255)];
-      const fill = most === Infinity ? nonFinite : most === 0 && zeroApart ? zero : shade;
-      pixels.fill(fill, line * width + edges[column], line * width + edges[column + 1]);
+      const fill = colors[line * steps.length + column];
+      for (let at = edges[column]; at < edges[column + 1]; at++) pixels[line * width + at] = fill;
     }
   }
   const source = new OffscreenCanvas(width, height);
@@ -75,6 +66,37 @@ export function drawCells(context, area, { steps, rows, value }, x, { scale, ram
   for (let row = 1; row < rows && pitch >= 9; row++) {
     context.fillRect(area.left, Math.round(area.top + row * pitch), area.right - area.left, 1 / ratio);
   }
+}
+
+/** @type {WeakMap<Cells, {key: string, colors: Uint32Array}>} Zooming draws the same cells on every frame. */
+const colored = new WeakMap();
+
+/** The pixel of each cell, in `height` lines. @param {Cells} cells @param {number} height @param {Shades} shades */
+function colorsOf(cells, height, { scale, ramp, zeroApart }) {
+  const key = [height, scale.invert(0), scale.invert(255), color("zero")].join();
+  const known = colored.get(cells);
+  if (known?.key === key) return known.colors;
+  const { steps, rows, value } = cells;
+  const pack = (/** @type {number[]} */ [r, g, b]) => (255 << 24) | (b << 16) | (g << 8) | r;
+  const packed = ramp.map(pack);
+  const [nonFinite, zero] = ["nonfinite", "zero"].map((name) => pack(channels(color(name))));
+  const colors = new Uint32Array(height * steps.length);
+  for (let line = 0; line < height; line++) {
+    const [start, stop] = [line, line + 1].map((at) => Math.floor((at * rows) / height));
+    for (let column = 0; column < steps.length; column++) {
+      let most = Number.NaN;
+      for (let row = start; row < stop; row++) {
+        const cell = value(row, column);
+        if (cell > most || Number.isNaN(most)) most = cell;
+      }
+      if (Number.isNaN(most)) continue;
+      const shade = packed[Math.min(Math.max(Math.round(scale.at(most)), 0), 255)];
+      colors[line * steps.length + column] =
+        most === Infinity ? nonFinite : most === 0 && zeroApart ? zero : shade;
+    }
+  }
+  colored.set(cells, { key, colors });
+  return colors;
 }
 
 /** As many of the rows' names as fit, left of the area.

@@ -14,7 +14,7 @@ import { counting, linear, logarithmic, range } from "./scales.js";
 
 /**
  * @typedef {import("./chart.js").Plot} Plot @typedef {import("./chart.js").Spec} Spec
- * @typedef {import("./heat.js").Cells & {run: string, values: Float32Array, merged: boolean}} Grid
+ * @typedef {import("./heat.js").Cells & {run: string, span: number[], merged: boolean}} Grid
  * @typedef {object} Subject What the charts of one overview have in common.
  * @property {string} statistic
  * @property {import("../model/layers.js").ModelNode[]} rows
@@ -28,6 +28,8 @@ const MARGINS = 2 + 18 + LEGEND_HEIGHT;
 
 /** @type {WeakMap<object, {rows: Subject["rows"], grid: Grid}>} By the frame that it was picked from. */
 const grids = new WeakMap();
+/** @type {WeakMap<Grid, {under: Grid, grid: Grid}>} By the dividend. */
+const ratios = new WeakMap();
 
 /** The heat map of `subject.runs[index]`, or of the ratio. @param {Subject} subject @param {number} index @returns {Spec} */
 export function heatSpec(subject, index) {
@@ -77,7 +79,10 @@ function readGrids(plot, { statistic, rows, runs, ratio }) {
     if (grids.get(frame)?.rows !== rows) grids.set(frame, { rows, grid: pick(frame, run, rows) });
     return grids.get(frame)?.grid;
   });
-  return ratio ? [found[0] && found[1] && divide(found[1], found[0])] : found;
+  const [under, over] = found;
+  if (!ratio || !under || !over) return ratio ? [] : found;
+  if (ratios.get(over)?.under !== under) ratios.set(over, { under, grid: divide(over, under) });
+  return [ratios.get(over)?.grid];
 }
 
 /** @param {import("../api.js").Frame} frame @param {string} run @param {Subject["rows"]} rows */
@@ -107,7 +112,14 @@ function gridOf(run, steps, rows, merged, value) {
   for (let row = 0; row < rows; row++) {
     for (let column = 0; column < length; column++) values[row * length + column] = value(row, column);
   }
-  return { run, steps, rows, merged, values, value: (row, column) => values[row * length + column] };
+  return {
+    run,
+    steps,
+    rows,
+    merged,
+    span: range([values], (each) => each > 0),
+    value: (row, column) => values[row * length + column],
+  };
 }
 
 /** @param {number} value */
@@ -125,7 +137,7 @@ function paintHeat(plot, subject, index) {
   const area = areaOf(plot, named ? NAMES_WIDTH : 0);
   const x = counting(domain(), area.left, area.right);
   const shades = shadesFor(
-    all.map((each) => each?.values ?? []),
+    all.map((each) => each?.span ?? []),
     scaleOf(subject),
   );
   const run = state.loaded.find(({ name }) => name === grid.run) ?? state.loaded[0];
@@ -181,10 +193,7 @@ function paintProfile(plot, subject) {
   const { context } = plot;
   const area = areaOf(plot, plot.large ? NAMES_WIDTH : 6);
   // The scale spans all steps, so that the profile moves against a steady axis.
-  const [low, high] = range(
-    all.map((grid) => grid.values),
-    (value) => value > 0,
-  );
+  const [low, high] = range(all.map((grid) => grid.span));
   const x =
     scaleOf(subject) === "share"
       ? linear([-0.04, 1.04], area.left, area.right)

@@ -1,7 +1,7 @@
 // What went wrong in the selected runs, worst first. A click goes to the layer and the step.
 
 import { goTo } from "../actions.js";
-import { getJson, OfflineError } from "../api.js";
+import { afterOverview, getJson, OfflineError } from "../api.js";
 import { fill, h } from "../dom.js";
 import { counted, whole } from "../model/format.js";
 import { state, update, watch } from "../state.js";
@@ -51,6 +51,7 @@ export function findingsView() {
   /** @param {string} run @param {string} revision */
   async function read(run, revision) {
     busy.add(run);
+    await afterOverview();
     const began = performance.now();
     try {
       answers.set(run, { revision, findings: (await getJson("findings", { run })).findings });
