@@ -80,6 +80,9 @@ def density(query: Query) -> Frame:
         return Frame(meta)
     low = np.quantile(finite, _OUTLYING, method="lower")
     high = np.quantile(finite, 1 - _OUTLYING, method="higher")
+    # Only an extreme that would squeeze the bulk is left off.
+    least, most, reach = finite.min(), finite.max(), (high - low) / 2 or np.inf
+    low, high = least if low - least <= reach else low, most if most - high <= reach else high
     bins = int(np.clip(np.sqrt(values.shape[1]), 5, _BINS))
     if draws.values.dtype.kind != "f" and high - low < _BINS:
         edges = np.arange(low - 0.5, high + 1)

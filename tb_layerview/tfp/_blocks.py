@@ -19,6 +19,7 @@ from tb_layerview._record.arguments import check_flag
 from tb_layerview._record.recording import Recording
 from tb_layerview._record.sampling.sampler import sampler_of
 from tb_layerview.tfp import _arguments, _fingerprint
+from tb_layerview.tfp._chain_tracer import chain_tracer
 from tb_layerview.tfp._checkpoint import Checkpoint, Head
 from tb_layerview.tfp._observation import named_parts
 from tb_layerview.tfp._transitions import Arrays, Transitions, flatten, pack
@@ -69,6 +70,8 @@ def sample_chain(
     block_size = min(_arguments.check_count(block_size, "block_size", 1), max(wanted, burnin))
     checked_names, given_seed = _arguments.check_names(names), _check_seed(seed)
     _arguments.check_function(trace_fn, "trace_fn")
+    if getattr(trace_fn, "__module__", None) == chain_tracer.__module__:
+        raise ArgumentError("sample_chain logs the draws itself, so its trace_fn must not be a chain_tracer.")
     _arguments.check_function(on_block, "on_block")
     recording = active.current()
     if check_flag(resume, "resume") and recording is None:
@@ -191,6 +194,11 @@ class _Chain:
 def _join_run(recording: Recording, run: str, step: int) -> None:
     """A plain `Recorder` has begun a new run by the time that the sampler asks to resume."""
     if run != recording.start.segment.run:
+        if recording.sampler is not None:
+            raise ArgumentError(
+                "resume=True cannot continue the earlier run, since this recorder has logged draws of its "
+                "own. Call sample_chain before anything else logs draws."
+            )
         message = f"continuing the earlier run instead, from the sampler's checkpoint at draw {step:,}"
         recording.restart(resuming.continuation(recording.log_dir, run, step, message))
     elif recording.sampler is None and recording.start.step != step:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
+import tensorflow_probability as tfp
 
 import tb_layerview as lv
 from tb_layerview import tfp as lvtfp
@@ -136,6 +137,34 @@ def test_on_block_stops_the_sampler_and_the_same_recorder_can_go_on(tmp_path, ca
     assert "10/10" in capsys.readouterr().err
 
 
+def test_a_run_in_remote_storage_is_resumed(tmp_path):
+    log_dir = f"memory://{tmp_path.name}/run"
+    for count in (3, 5):
+        with lv.Recorder(log_dir):
+            lvtfp.sample_chain(count, 0.0, kernel=Counting(), resume=True)
+    assert [run.draws("state").tolist() for run in lv.read_runs(log_dir).values()] == [[[1, 2, 3, 4, 5]]]
+
+
+def test_a_recorder_with_draws_of_its_own_cannot_join_an_earlier_run(log_dir):
+    with lv.Recorder(log_dir) as rec, pytest.raises(lv.LayerViewError, match="draws of its own"):
+        rec.log_draws({"other": np.zeros((1, 2))})
+        sample(resume=True)
+
+
+def test_kernel_results_that_hold_a_distribution_are_restored(tmp_path):
+    def run(count, **options):
+        momentum = tfp.distributions.MultivariateNormalDiag(scale_diag=[1.0, 2.0])
+        kernel = tfp.experimental.mcmc.PreconditionedHamiltonianMonteCarlo(
+            lambda x: -tf.reduce_sum(x * x), 0.3, 2, momentum, store_parameters_in_results=True
+        )
+        return lvtfp.sample_chain(count, tf.zeros(2), kernel=kernel, seed=[3, 4], **options).all_states
+
+    with lv.Recorder(tmp_path):
+        run(3)
+        resumed = run(6, resume=True)
+    np.testing.assert_array_equal(resumed, run(6))
+
+
 def test_after_a_resume_the_diagnostics_still_cover_every_element(tmp_path):
     for count in (20, 40):
         with lv.Recorder(tmp_path):
@@ -190,6 +219,7 @@ def test_mistakes_raise_with_their_cause():
         ({"block_size": 0}, "block_size must be at least 1"),
         ({"seed": "7"}, "seed must be an integer"),
         ({"kernel": None}, "must be a TransitionKernel"),
+        ({"trace_fn": lvtfp.chain_tracer()}, "must not be a chain_tracer"),
         ({"on_block": 3}, "on_block must be a function"),
     ]:
         with pytest.raises(lv.LayerViewError, match=cause):

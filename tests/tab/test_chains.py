@@ -1,0 +1,134 @@
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+import tb_layerview as lv
+from tb_layerview._record.sampling.arguments import check_block
+from tb_layerview._record.sampling.sampler import sampler_of
+from tests.chains import correlated, worst
+from tests.server.asking import ask
+from tests.serving import LOADERS, eventually, tensorboard
+from tests.tab.driving import Tab
+
+pytestmark = pytest.mark.slow
+
+MARKUP = "<img src=x>"
+MU = correlated((3, 300))
+MU[1, 200] = 50
+KERNEL = correlated((3, 300, 2, 3), seed=1)
+KERNEL[0, :, 1, 2] += 4
+DIVERGING = np.zeros((3, 300), bool)
+DIVERGING[2, [20, 224, 225]] = True
+
+
+def write(root):
+    with lv.Recorder(root / "sampler", histogram_freq="50 steps") as rec:
+        for span, warmup in ((slice(0, 100), True), (slice(100, 300), False)):
+            stats = {"diverging": DIVERGING[:, span], "energy": MU[:, span]}
+            rec.log_draws({MARKUP: MU[:, span], "dense/kernel": KERNEL[:, span]}, stats, warmup=warmup)
+    with lv.Recorder(root / "thinned") as rec:
+        block = check_block({"wide": correlated((10, 8, 20_000))}, None)
+        sampler_of(rec._recording).append(block, every=5)
+
+
+def loaded(board):
+    for run, names in (("sampler", 2), ("thinned", 1)):
+        eventually(
+            lambda r=run, n=names: len(ask(board, "chains", run=r).get("meta", {}).get("latest", ())) == n
+        )
+    return board
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("chains")
+    write(root)
+    return root
+
+
+@pytest.fixture(scope="module")
+def served(root):
+    with tensorboard(root) as board:
+        yield loaded(board)
+
+
+def chart(tab, title):
+    figure = tab.find('figure[data-chart="chain"]').filter(has=tab.role("img", title))
+    figure.scroll_into_view_if_needed()
+    tab.settle()
+    return figure
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_a_trace_keeps_its_spike_however_few_its_buckets(root, loader):
+    with tensorboard(root, loader=loader) as board:
+        answer = ask(loaded(board), "trace", run="sampler", name=MARKUP, buckets=4)
+    columns = answer["columns"]
+    assert answer["rows"] <= 5 and answer["meta"]["warmup"] == [[1, 100]]
+    np.testing.assert_array_equal(columns["max"].reshape(-1, 3).max(axis=0), MU.max(axis=1))
+    assert columns["max_step"][columns["max"].argmax()] == 201
+    assert columns["diverging"].sum() == 2
+
+
+def test_a_density_leaves_out_warm_up_and_counts_its_outlier(served):
+    answer = ask(served, "density", run="sampler", name=MARKUP)
+    left, right, density = (answer["columns"][name] for name in ("left", "right", "density"))
+    expected = np.histogram(MU[0, 100:], [*left, right[-1]])[0]
+    np.testing.assert_allclose(density.reshape(-1, 3)[:, 0] * (right - left) * 200, expected)
+    assert right[-1] < 10 and answer["meta"]["outside"] >= 1
+
+
+def test_wrong_questions_are_answered_with_the_cause(served):
+    assert "Nearest: 'dense/kernel'" in ask(served, "trace", run="sampler", name="dense/kernal")["error"]
+    assert "element 1 of 'wide'" in ask(served, "density", run="thinned", name="wide", element=1)["error"]
+
+
+def test_the_view_shows_the_worst_element_the_divergences_and_the_layers(served, page):
+    tab = Tab.open(page, served, runs=["sampler"]).wait_for_step(300)
+    expect(tab.find("[data-sampler]")).to_contain_text("3 chains, 200 draws each after 100 of warm-up")
+    expect(tab.find("[data-sampler]")).to_contain_text("2 divergences")
+    expect(tab.find("[data-parameter] h3").first).to_have_text(MARKUP)
+    r_hat = worst(KERNEL[:, 100:])[0]
+    expect(tab.find('[data-parameter="dense/kernel"]')).to_contain_text(f"R-hat {r_hat:.3f} at [1, 2]")
+    assert float(tab.table(chart(tab, "R-hat of dense/kernel in sampler"))[-1]["r_hat"]) == pytest.approx(
+        r_hat
+    )
+
+    ticks = np.array(tab.pixels(chart(tab, "divergences in sampler"), "error"))
+    assert ticks[:, 1].min() > 0.5 and 0.72 < ticks[:, 0].max() < 0.8
+
+    def first_chain():
+        rows = tab.table(chart(tab, "trace of dense/kernel in sampler"))
+        return [float(row["mean"]) for row in rows if row["chain"] == "0"]
+
+    assert first_chain() == KERNEL[0, :, 1, 2].tolist()
+    tab.role("combobox", "Element of dense/kernel").select_option(label="[0, 1]")
+    assert first_chain() == KERNEL[0, :, 0, 1].tolist()
+    eventually(lambda: page.evaluate("location.hash.includes('elements')"))
+
+    tab.find('[role="treeitem"]').first.click()
+    expect(tab.find("[data-parameter]")).to_have_count(1)
+    assert tab.pixels(tab.chart("weights", "dense"), "series-0")
+
+
+def test_the_view_says_when_figures_rest_on_thinned_draws_or_a_subset(served, page):
+    row = Tab.open(page, served, runs=["thinned"]).settle().find("[data-parameter]")
+    for words in (
+        "a subset: 16,384 of 20,000 elements",
+        "on thinned draws: 1 in 5",
+        "traces kept of 128 elements",
+        "first 8 of 10 chains",
+    ):
+        expect(row).to_contain_text(words)
+
+
+def test_the_view_follows_a_sampler_out_of_warm_up(root, served, page):
+    with lv.Recorder(root / "live") as rec:
+        rec.log_draws({"mu": MU[:, :100]}, warmup=True)
+        rec.flush()
+        eventually(lambda: "meta" in ask(served, "trace", run="live", name="mu"))
+        row = Tab.open(page, served, runs=["live"]).wait_for_step(100).find("[data-parameter]")
+        expect(row).to_contain_text("Needs draws after warm-up")
+        rec.log_draws({"mu": MU[:, 100:]})
+    expect(row).to_contain_text(f"R-hat {worst(MU[:, 100:])[0]:.3f}")
+    expect(row).not_to_contain_text("Needs draws after warm-up")
