@@ -9,12 +9,13 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from tb_layerview._cli import doctor, export, report
+from tb_layerview._cli import demo, doctor, export, report
 from tb_layerview._cli.terminal import printable
 from tb_layerview._core.errors import LayerViewError
 from tb_layerview._core.version import VERSION
 
 COMMANDS: dict[str, ModuleType] = {
+    "demo": demo,
     "report": report,
     "export": export,
     "doctor": doctor,

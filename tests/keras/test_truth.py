@@ -128,7 +128,7 @@ def test_a_trainer_gives_inner_layers_all_kinds_and_a_curve_for_its_loss(tmp_pat
 
 
 def test_validation_evaluate_and_predict_record_under_their_splits(tmp_path):
-    model, (x, y) = mlp(), data()
+    model = mlp()
     held_x, held_y = data(2, seed=5)
     fit(model, tmp_path, fitting={"epochs": 4, "validation_data": (held_x, held_y), "validation_freq": 2})
     truth = sgd_by_hand(model.get_weights(), held_x, held_y, rate=0)

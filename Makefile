@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+BACKENDS := tensorflow jax torch
+PYTEST := OMP_NUM_THREADS=1 TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/pytest -q -p no:cacheprovider
+DEV := $(VENV)/.dev node_modules/.package-lock.json
+
+.PHONY: demo test quick lint browser test-rest $(BACKENDS:%=test-keras-%)
+
+demo: $(VENV)/.demo ## Train the examples and serve them live
+	$(BIN)/tb-layerview demo $(ARGS)
+
+# Keras takes its backend once in a process, so its tests run once for each.
+test: $(DEV) browser ## Every check and every test
+	$(MAKE) -j2 --keep-going test-rest $(BACKENDS:%=test-keras-%) lint
+
+test-rest: $(DEV) browser
+	KERAS_BACKEND=tensorflow $(PYTEST) --ignore=tests/keras
+
+$(BACKENDS:%=test-keras-%): test-keras-%: $(DEV)
+	KERAS_BACKEND=$* $(PYTEST) tests/keras
+
+quick: $(DEV) ## The tests that need no framework, server or browser
+	$(PYTEST) -m "not slow" tests/core tests/events tests/record tests/runs tests/health tests/cli
+
+lint: $(DEV)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	npm run --silent check
+
+browser:
+	@test -n "$$CHROMIUM" || command -v chromium chromium-browser google-chrome >/dev/null \
+		|| $(call apt,chromium,Install Chromium or set CHROMIUM to its path.)
+
+# Installs a system package where apt can, and otherwise says what is needed.
+apt = { sudo=$$([ $$(id -u) = 0 ] || echo sudo); command -v apt-get >/dev/null \
+	&& $$sudo apt-get update -q && $$sudo apt-get install -y -q $(1) || { echo "$(2)" >&2; exit 1; }; }
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: setup.py | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[demo]"
+	touch $@
+
+$(VENV)/.dev: setup.py requirements-dev.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q -r requirements-dev.txt
+	touch $@
+
+node_modules/.package-lock.json: package-lock.json
+	@command -v npm >/dev/null || $(call apt,npm,Install Node.js 20 or newer.)
+	npm ci --no-audit --no-fund
