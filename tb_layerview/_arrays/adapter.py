@@ -31,6 +31,10 @@ class Adapter:
         """Whether the value is a placeholder in a function that is being compiled."""
         return False
 
+    def is_spread(self, value: Any) -> bool:
+        """Whether other processes hold some elements. `pieces` then gives this one's share."""
+        return False
+
     def to_numpy(self, value: Any) -> NDArray[Any]:
         """The dense value on the host; a view where that is possible."""
         array = np.asarray(value)

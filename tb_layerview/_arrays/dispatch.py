@@ -41,5 +41,9 @@ def adapter_of(value: Any) -> Adapter:
     return adapter_for(value) or NUMPY
 
 
+def is_spread(value: Any) -> bool:
+    return adapter_of(value).is_spread(value)
+
+
 def pieces_of(*values: Any) -> list[Piece]:
     return [piece for value in values for piece in adapter_of(value).pieces(value)]

@@ -25,6 +25,9 @@ class JaxAdapter(Adapter):
     def is_traced(self, value: Any) -> bool:
         return isinstance(value, jax.core.Tracer)
 
+    def is_spread(self, value: Any) -> bool:
+        return not value.is_fully_addressable and not value.is_fully_replicated
+
     def to_numpy(self, value: Any) -> NDArray[Any]:
         return np.asarray(value)
 
@@ -41,6 +44,8 @@ class JaxAdapter(Adapter):
     def pieces(self, value: Any) -> list[Piece]:
         if len(value.devices()) == 1:
             return [self._piece(value)]
+        if self.is_spread(value):
+            return [self._piece(shard.data) for shard in value.addressable_shards if shard.replica_id == 0]
         distinct = {str(shard.index): shard.data for shard in value.addressable_shards}
         return [self._piece(data) for data in distinct.values()]
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tb_layerview._arrays import device
 from tb_layerview._arrays.adapter import Adapter, Held
 from tb_layerview._core import tally
+from tb_layerview._core.errors import ArgumentTypeError
 from tb_layerview._core.grid import Grid
 from tb_layerview._core.pieces import HostPiece, Piece, Zeros
 
@@ -25,7 +26,12 @@ class TorchAdapter(Adapter):
     def is_real(self, value: Any) -> bool:
         return not value.is_complex() and not value.is_meta
 
+    def is_spread(self, value: Any) -> bool:
+        return _is_distributed(value) and not all(each.is_replicate() for each in value.placements)
+
     def to_numpy(self, value: Any) -> NDArray[Any]:
+        if self.is_spread(value):
+            raise ArgumentTypeError("A sharded DTensor has no value on one worker; pass its full_tensor().")
         tensor = _plain(value)
         if tensor.layout != torch.strided:
             tensor = tensor.to_dense()
@@ -33,7 +39,7 @@ class TorchAdapter(Adapter):
         return array
 
     def hold(self, value: Any) -> Held:
-        if self.on_host(value):
+        if self.on_host(value) or self.is_spread(value):
             return self.to_numpy(value).copy()
         kept = value.detach().clone()
         return lambda: self.to_numpy(kept)
@@ -42,7 +48,7 @@ class TorchAdapter(Adapter):
         return bool(value.is_cpu)
 
     def pieces(self, value: Any) -> list[Piece]:
-        tensor = _plain(value)
+        tensor = own_share(value) if self.is_spread(value) else _plain(value)
         if tensor.layout != torch.strided:
             stored = tensor.to_sparse_coo().coalesce().values()
             return [*self.pieces(stored), Zeros(tensor.numel() - stored.numel())]
@@ -62,8 +68,25 @@ class TorchAdapter(Adapter):
         return np.asarray(self.to_numpy(flags.sum(axes) if axes else flags), np.int64)
 
 
+def own_share(value: Any) -> Any:
+    """This worker's shard of a DTensor; empty if it is a copy of an earlier worker's."""
+    place = value.device_mesh.get_coordinate()
+    first = place and not any(
+        i for i, each in zip(place, value.placements, strict=True) if each.is_replicate()
+    )
+    return _plain(value) if first else _plain(value).new_empty(0)
+
+
+def _is_distributed(value: Any) -> bool:
+    return type(value) is not torch.Tensor and hasattr(value, "placements")
+
+
 def _plain(value: Any) -> Any:
     tensor = value.detach()
+    if _is_distributed(tensor):
+        if any(each.is_partial() for each in tensor.placements):
+            raise ArgumentTypeError("This DTensor awaits a reduction, so no worker has its values.")
+        tensor = tensor.to_local()
     return tensor.dequantize() if tensor.is_quantized else tensor
 
 

@@ -15,13 +15,17 @@ SAMPLE = 1024
 """Exact up to this many elements; beyond, within a few percent unless few elements move."""
 
 
+def positions(size: int) -> NDArray[np.int64]:
+    return sample_positions(size, SAMPLE)
+
+
 def sample(pieces: Sequence[Piece]) -> NDArray[np.float64]:
     """The same elements of a tensor every time."""
     if len(pieces) == 1:
-        return pieces[0].take(sample_positions(pieces[0].size, SAMPLE))
-    positions, start, parts = sample_positions(sum(piece.size for piece in pieces), SAMPLE), 0, [np.empty(0)]
+        return pieces[0].take(positions(pieces[0].size))
+    chosen, start, parts = positions(sum(piece.size for piece in pieces)), 0, [np.empty(0)]
     for piece in pieces:
-        parts.append(piece.take(positions[(positions >= start) & (positions < start + piece.size)] - start))
+        parts.append(piece.take(chosen[(chosen >= start) & (chosen < start + piece.size)] - start))
         start += piece.size
     return np.concatenate(parts)
 

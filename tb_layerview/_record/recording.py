@@ -12,9 +12,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tb_layerview._arrays.adapter import Held
+from tb_layerview._arrays.dispatch import is_spread
 from tb_layerview._core import limits, marks
 from tb_layerview._core.errors import ArgumentError, StorageError
 from tb_layerview._core.histogram import Histogram
@@ -25,7 +27,7 @@ from tb_layerview._events import manifest, metadata, origins
 from tb_layerview._events import marks as mark_records
 from tb_layerview._events.manifest import Manifest
 from tb_layerview._events.storage import Location
-from tb_layerview._record import drift, exits, measure, snapshots, workers
+from tb_layerview._record import drift, exits, measure, merging, snapshots, workers
 from tb_layerview._record.companions import Companions
 from tb_layerview._record.guard import Guard, attempt, cause_of
 from tb_layerview._record.locks import ProcessLock
@@ -34,6 +36,7 @@ from tb_layerview._record.points import Row
 from tb_layerview._record.resuming import Start
 from tb_layerview._record.schedule import Schedule
 from tb_layerview._record.sink import Sink
+from tb_layerview._record.team import Team
 from tb_layerview._record.writer import Job, Rank, Writer
 
 if TYPE_CHECKING:
@@ -71,8 +74,10 @@ class Recording:
         self.step = start.step
         self.schedule = schedule
         self.write_images = write_images
-        self.writes = workers.is_chief()
-        """False on all workers of a distributed job but the first; they measure, and write nothing."""
+        job = workers.job()
+        self.team = job and Team(job, lambda reason: self._complain(reason, "workers"))
+        self.writes = job is None or job.rank == 0
+        """False on all workers of a distributed job but the first; they write nothing."""
         self.closed = False
         self.guard = Guard(self.note)
         self.companions = Companions(log_dir, start.suffix, self.submit)
@@ -99,6 +104,13 @@ class Recording:
         self._notes: set[marks.Mark] = set()
         self._pid = os.getpid()
 
+        if self.team:
+            self.step, schedule.agree = self.team.first_step(start.step), self.team.agree
+            self.start = replace(start, step=self.step)
+            self.note(
+                f"The job has {self.team.size} workers. Sharded tensors are merged from all of them; "
+                "activations and the values of a batch are the first worker's alone."
+            )
         versions = {
             n: str(getattr(sys.modules[n], "__version__", "")) for n in _LIBRARIES if sys.modules.get(n)
         }
@@ -193,15 +205,18 @@ class Recording:
     def tensors(self, values: Mapping[str, Any], kind: str, step: int, split: str = "train") -> None:
         """Summarizes the tensors, which are by path, before it returns."""
         self._register([SeriesKey(path, kind, split) for path in values])
+        origins = self.origins if kind == "weights" and split == "train" else None
+        spread = {path: x for path, x in values.items() if is_spread(x)} if self.team else {}
         histograms = {}
         with self.timed():
-            for path, value in values.items():
-                with self.guard(f"Cannot read the {kind}", path):
-                    tracked = kind == "weights" and split == "train"
-                    histograms[path] = (
-                        measure.weight(value, path, self.origins) if tracked else measure.tensor(value)
-                    )
-            self.histograms(histograms, kind, step, split)
+            merged = merging.histograms(self.team, spread, kind, origins, self.guard) if self.team else {}
+            for path, value in values.items() if self.writes else ():
+                if path not in spread:
+                    with self.guard(f"Cannot read the {kind}", path):
+                        histograms[path] = (
+                            measure.weight(value, path, origins) if origins else measure.tensor(value)
+                        )
+            self.histograms(histograms | merged, kind, step, split)
             if self.write_images and self.writes and kind == "weights":
                 for path in histograms:
                     with self.guard("Cannot picture the weights", path):
@@ -242,9 +257,13 @@ class Recording:
     def close(self) -> None:
         if self.closed or self._pid != os.getpid():
             return
+        if self.team and sys.exc_info()[1]:
+            self.team.leave()  # The other workers are elsewhere, and must not delay the error.
         while self.before_close:
             with self.guard("Cannot record the end of the run"):
                 self.before_close.pop(0)()
+        if self.team:
+            self.team.leave()
         self.closed = True
         self.mark(marks.Closed(self.step))
         self._writer.flush(closing=True)

@@ -18,6 +18,8 @@ class Schedule:
         self, frequency: Frequency, overhead: float, clock: Callable[[], float] = time.perf_counter
     ) -> None:
         self.frequency = frequency
+        self.agree: Callable[[int, bool], bool] = lambda step, own: own
+        """Turns this process's decision on a step into that of all workers, whose clocks differ."""
         self._overhead = overhead
         self._clock = clock
         self._lock = ProcessLock()
@@ -42,12 +44,18 @@ class Schedule:
             if self._began is None:
                 self._began, self._first_step = self._clock(), first
             if unit == "steps":
-                return _reaches_multiple(first, step, int(every))
+                return step in self._due or _reaches_multiple(first, step, int(every))
             if unit in ("auto", "seconds") and (self._latest is None or step > self._latest):
                 self._latest = step
-                if self._decide_auto(first, step) if unit == "auto" else self._decide_timed():
+                own = self._decide_auto(first, step) if unit == "auto" else self._decide_timed()
+                if self.agree(step, own):
                     self._due.add(step)
             return step in self._due
+
+    def grant(self, step: int) -> None:
+        """Makes `due` true for a step whose snapshot has another cause, such as an epoch's end."""
+        with self._lock:
+            self._due.add(step)
 
     def due_after_epoch(self, epoch: int) -> bool:
         """`epoch` is 0-based."""

@@ -69,6 +69,8 @@ class Vitals:
         """Set by a spike, for the loop to reset when it takes the snapshot."""
         self._recording = recording
         self._spikes = spikes
+        # Workers see different losses, and one alone cannot take a snapshot.
+        self._may_snap = recording.team is None
         self._recent: deque[Beat] = deque(maxlen=STEPS_BEFORE + 1 + STEPS_AFTER)
         self._levels = {"loss": _Level(2.5), "gradient_norm": _Level(5.0)}
         self._open: marks.Spike | None = None
@@ -111,7 +113,7 @@ class Vitals:
             print(
                 "tb-layerview:", printable.encode(encoding, "backslashreplace").decode(encoding), flush=True
             )
-        return True
+        return self._may_snap
 
     def _watch(self, beat: Beat, norm: float | None) -> None:
         self._recent.append(beat)
@@ -127,7 +129,7 @@ class Vitals:
                 self._open = marks.Spike(
                     beat.step, cause, value, level.usual, (), (), (), (), beat.epoch, beat.batch
                 )
-                self.snapshot_wanted = True
+                self.snapshot_wanted = self._may_snap
         if self._open and beat.step >= self._open.step + STEPS_AFTER:
             self._write_spike()
 

@@ -7,7 +7,7 @@ from tb_layerview._core.tree import Node
 
 def test_numbers_in_names_sort_by_value_and_parents_come_first():
     ordered = ["a", "a/z", "a_b", "dense_2", "dense_2/kernel", "dense_10"]
-    assert sorted(ordered[::-1], key=paths.natural_key) == ordered
+    assert sorted([*ordered[3:][::-1], *ordered[:3][::-1]], key=paths.natural_key) == ordered
 
 
 def test_a_slash_nests_and_empty_parts_vanish():

@@ -1,0 +1,111 @@
+"""Histograms of tensors whose shards lie with several workers. Only summaries travel."""
+
+from __future__ import annotations
+
+import json
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tb_layerview._arrays.dispatch import pieces_of
+from tb_layerview._core import histogram, tally
+from tb_layerview._core.grid import Grid
+from tb_layerview._core.histogram import Histogram
+from tb_layerview._core.pieces import Piece, Zeros
+from tb_layerview._core.tally import Moments, Tally
+from tb_layerview._record import drift, measure
+from tb_layerview._record.guard import Guard
+from tb_layerview._record.team import Team
+
+_BATCH = 128
+"""Tensors to a message, which keeps it under the 8 MB that PyTorch's store accepts."""
+
+
+def histograms(
+    team: Team, values: Mapping[str, Any], kind: str, origins: drift.Origins | None, guard: Guard
+) -> dict[str, Histogram]:
+    """Every worker calls this with the same paths. The chief gets the histograms, the others none."""
+    paths, found = list(values), {}
+    for i in range(0, len(paths) * team.together, _BATCH):
+        found.update(
+            _merged(team, {path: values[path] for path in paths[i : i + _BATCH]}, kind, origins, guard)
+        )
+    return found
+
+
+def norms(team: Team, own: Sequence[float]) -> list[float] | None:
+    """For the chief, the L2 norms over all workers' shards."""
+    gathered = team.gather("norms", _pack(list(own)))
+    return gathered and [math.hypot(*parts) for parts in zip(*map(_unpack, gathered), strict=True)]
+
+
+def _merged(
+    team: Team, values: Mapping[str, Any], kind: str, origins: drift.Origins | None, guard: Guard
+) -> dict[str, Histogram]:
+    # A fault must not make a worker skip a message that the others wait for.
+    failure = f"Cannot read the {kind}"
+    pieces: dict[str, list[Piece]] = {}
+    offers = {}
+    for path, value in values.items():
+        with guard(failure, path):
+            own = pieces_of(value)
+            sample = histogram.planning_sample(own)[:: max(team.size // 2, 1)]
+            pieces[path], offers[path] = own, (sum(piece.size for piece in own), sample.tolist())
+
+    plans = {}
+    offered = list(map(_unpack, team.gather(f"{kind}.samples", _pack(offers)) or ()))
+    for path in pieces if offered else ():
+        sizes, samples = zip(*(each.get(path, (0, [])) for each in offered), strict=True)
+        plans[path] = (Grid.spanning(*histogram.plan([np.array(s, np.float64) for s in samples])), sizes)
+    planned = team.broadcast(f"{kind}.grids", _pack(plans))
+
+    summaries = {}
+    for path, (grid, sizes) in _unpack(planned).items() if planned else ():
+        with guard(failure, path):
+            moved = _drift_sample(pieces[path], sizes, team.rank) if origins else []
+            summaries[path] = (_plain(histogram.tally_pieces(pieces[path], Grid(*grid))), moved)
+
+    found = {}
+    summarized = list(map(_unpack, team.gather(f"{kind}.tallies", _pack(summaries)) or ()))
+    for path in plans if summarized else ():
+        with guard(failure, path):
+            tallies, moved = zip(*(each[path] for each in summarized if path in each), strict=True)
+            total, size = tally.merge([_tally(*each) for each in tallies]), math.prod(values[path].shape)
+            if total.size != size:
+                raise ValueError(f"the workers' shards hold {total.size:,} of its {size:,} elements")
+            found[path] = histogram.finish(total, plans[path][0])
+            if origins:
+                distance = origins.distance(path, np.concatenate(moved, dtype=np.float64), size)
+                found[path] = measure.with_statistics(found[path], drift=distance)
+    return found
+
+
+def _drift_sample(pieces: Sequence[Piece], sizes: Sequence[int], rank: int) -> list[float]:
+    """This worker's part of the sample that one process would take of all the shards in a row."""
+    before = Zeros(sum(sizes[:rank]))
+    sample = drift.sample([before, *pieces, Zeros(sum(sizes[rank + 1 :]))])
+    first, last = drift.positions(sum(sizes)).searchsorted([before.size, before.size + sizes[rank]])
+    own: list[float] = sample[first:last].tolist()
+    return own
+
+
+def _plain(whole: Tally) -> list[Any]:
+    short = tally.thinned(whole)
+    arrays = (short.below, short.magnitudes, short.sketch)
+    return [short.size, short.moments, short.estimated, *(array.tolist() for array in arrays)]
+
+
+def _tally(size: int, moments: list[Any], estimated: bool, below: Any, magnitudes: Any, sketch: Any) -> Tally:
+    counts = np.array(below, np.int64), np.array(magnitudes, np.int64)
+    return Tally(size, Moments(*moments), *counts, np.array(sketch, np.float64), estimated)
+
+
+def _pack(message: Any) -> bytes:
+    return zlib.compress(json.dumps(message, separators=(",", ":")).encode(), 1)
+
+
+def _unpack(data: bytes) -> Any:
+    return json.loads(zlib.decompress(data))

@@ -1,0 +1,84 @@
+"""`watch` under DistributedDataParallel and fully_shard, with two processes over gloo."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+
+import tb_layerview as lv
+from tests.distributed.jobs import assert_same_scalar, assert_same_tensors, free_port, launch
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def logdir(tmp_path_factory):
+    logdir = tmp_path_factory.mktemp("torch")
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    job["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    launch("torch_worker", logdir, [{**job, "RANK": str(rank)} for rank in range(2)])
+    return logdir
+
+
+@pytest.fixture(scope="module")
+def runs(logdir):
+    return lv.read_runs(logdir)
+
+
+@pytest.fixture(scope="module")
+def said(logdir):
+    """Each worker's warnings, and the steps that it found due."""
+    return [json.loads((logdir / f"said-{rank}.json").read_text()) for rank in range(2)]
+
+
+@pytest.mark.parametrize("case", ["ddp", "fsdp", "copies", "ddp, chief only"])
+def test_a_job_is_one_run_that_matches_one_process_on_the_same_global_batch(runs, said, case):
+    run, alone = runs[case], runs["alone"]
+    assert [name for name in runs if name.startswith(f"{case} (")] == said[0][case] == said[1][case] == []
+    assert run.scalars("loss").steps.tolist() == list(range(1, 13))
+    assert_same_tensors(run, alone)
+    assert_same_scalar(run, alone, "gradient_norm")
+    drift = run.statistic("drift")
+    assert drift.steps[[0, -1]].tolist() == [0, 12]
+    np.testing.assert_allclose(drift.values, alone.statistic("drift").values[drift.steps], rtol=1e-3)
+
+
+@pytest.mark.parametrize("case", ["ddp", "fsdp"])
+def test_what_is_from_one_worker_only_is_labelled(runs, case):
+    (note,) = runs[case].notes
+    assert "activations and the values of a batch are the first worker's alone" in note.reason
+    assert set(runs[case].histograms("1", kind="activations").count) == {4 * 45}
+
+
+@pytest.mark.parametrize("case", ["ddp", "fsdp"])
+def test_workers_agree_on_snapshots_though_their_clocks_do_not(runs, said, case):
+    steps = runs[case].histograms("0/weight", kind="gradients").steps.tolist()
+    assert said[0][f"{case} due"] == said[1][f"{case} due"] == steps
+    assert len(steps) > 4
+
+
+def test_every_worker_resumes_from_the_step_that_the_first_finds(runs, said):
+    assert said[0]["resumed due"] == said[1]["resumed due"] == [16, 20, 24]
+    assert runs["resumed"].histograms("0/weight").steps.tolist() == list(range(0, 25, 4))
+    assert "resumed-elsewhere" not in runs
+
+
+def test_a_worker_that_fails_does_not_keep_the_first_waiting(runs, said):
+    (warning,) = said[0]["failing"]
+    assert "worker 1 has stopped recording" in warning
+    assert runs["failing"].histograms("0/weight").steps.tolist() == [0, 5, 10]
+
+
+def test_shards_that_nobody_sends_are_left_out_and_training_goes_on(runs, said):
+    (warning,) = said[0]["fsdp, chief only"]
+    run = runs["fsdp, chief only"]
+    assert "worker 1 did not answer" in warning
+    assert (run.histogram_paths(), len(run.scalars("loss"))) == ([], 12)
+    assert "gradient_norm" not in run.scalar_names()
+
+
+def test_flattened_parameters_are_refused_rather_than_shown_as_one_shard(runs, said):
+    (warning,) = said[0]["flattened"]
+    assert "fully_shard" in warning
+    assert runs["flattened"].histogram_paths() == []
