@@ -52,7 +52,9 @@ export function paintBands(plot, sources) {
         band(context, rows, across, up(low), up(high), stroke, all.length > 1 ? 0.14 : 0.2);
       for (const name of ["low", "high"])
         line(context, rows, across, up(name), { stroke, width: 0.75, alpha: 0.6 });
-      line(context, rows, across, up("q50"), { stroke });
+      // Between snapshots the bands are interpolated, so where there are few they are marked.
+      const marked = all.length === 1 && rows < (area.right - area.left) / 8;
+      line(context, rows, across, up("q50"), { stroke, dots: marked, radius: 1.5 });
       nonFiniteTicks(context, area, columns.troubled, across);
       for (const run of state.loaded) if (run.name === source.run) runMarks(context, area, run, x.at);
     }

@@ -58,7 +58,7 @@ export function xAxis(context, area, scale, unit = "") {
 export function yAxis(context, area, scale) {
   /** @type {number[]} */
   const taken = [];
-  for (const tick of scale.ticks(Math.max((area.bottom - area.top) / 30, 3))) {
+  for (const tick of scale.ticks(Math.max((area.bottom - area.top) / 26, 3))) {
     const y = Math.round(scale.at(tick.value));
     if (taken.some((at) => Math.abs(at - y) < 11)) continue;
     taken.push(y);
@@ -94,9 +94,10 @@ export function clipped(context, area, draw) {
 /**
  * A line through `count` points. A point with no neighbour gets a dot, as all do with `dots`.
  * @param {Context} context @param {number} count @param {Coordinate} x @param {Coordinate} y
- * @param {{stroke: string, width?: number, alpha?: number, dash?: number[], dots?: boolean}} style
+ * @param {{stroke: string, width?: number, alpha?: number, dash?: number[], dots?: boolean, radius?: number}} style
  */
-export function line(context, count, x, y, { stroke, width = 1.25, alpha = 1, dash = [], dots = false }) {
+export function line(context, count, x, y, style) {
+  const { stroke, width = 1.25, alpha = 1, dash = [], dots = false, radius = 2 } = style;
   const points = new Path2D();
   Object.assign(context, { strokeStyle: stroke, fillStyle: stroke, lineWidth: width, globalAlpha: alpha });
   context.lineJoin = "bevel";
@@ -107,7 +108,7 @@ export function line(context, count, x, y, { stroke, width = 1.25, alpha = 1, da
     for (let i = start + 1; i < stop; i++) context.lineTo(x(i), y(i));
     for (let i = start; i < stop && (dots || stop - start === 1); i++) {
       points.moveTo(x(i), y(i));
-      points.arc(x(i), y(i), 2, 0, 2 * Math.PI);
+      points.arc(x(i), y(i), radius, 0, 2 * Math.PI);
     }
   }
   context.stroke();

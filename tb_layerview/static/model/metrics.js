@@ -5,7 +5,8 @@ import { through } from "./sorted.js";
 /** @typedef {import("./run.js").Run} Run */
 /** @typedef {{unit: string, to: (step: number) => number, from: (x: number) => number}} Clock */
 
-const ADDED = ["gradient_norm", "learning_rate", "step_time", "overhead"];
+/** The scalars that the recorder adds to the user's own. */
+export const ADDED = ["gradient_norm", "learning_rate", "step_time", "overhead"];
 
 /** @type {Clock} */
 export const STEPS = { unit: "", to: (step) => step, from: (x) => x };

@@ -3,12 +3,12 @@
 import { ask } from "../api.js";
 import { fill, h, panel, table } from "../dom.js";
 import { number, whole } from "../model/format.js";
-import { metricNames } from "../model/metrics.js";
+import { ADDED, metricNames } from "../model/metrics.js";
 import { state, watch } from "../state.js";
 import { settingText } from "./notes.js";
 import { runSwatch } from "./picker.js";
 
-const MAX_METRICS = 3;
+const MAX_METRICS = 6;
 
 export function compareView() {
   const matching = h("span", { class: "muted" });
@@ -56,6 +56,7 @@ function comparison(runs, finals) {
     (name) => new Set(setting(name)).size > 1,
   );
   const metrics = metricNames(runs)
+    .filter((name) => !ADDED.includes(name))
     .slice(0, MAX_METRICS)
     .flatMap((name) =>
       [...new Set(finals.flat().flatMap((final) => (final.name === name ? [final.split] : [])))].map(

@@ -68,6 +68,10 @@ export function overviewView() {
     const profile = { ...subject, runs: ratio ? subject.runs : [first, ...others] };
     fill(body, ...maps, chart(profileSpec(profile)));
   });
+  // Far down the page, a new selection would show the middle of something else.
+  watch(["scope", "filter"], () => {
+    if (element.getBoundingClientRect().top < 0) element.scrollIntoView();
+  });
   return element;
 }
 

@@ -18,6 +18,9 @@ const CHART_HEIGHT = 104;
 // As style.css lays them out. A section has its full height before it is filled, so scrolling is steady.
 const ROW_HEIGHT = CHART_HEIGHT + 24;
 const HEADING_HEIGHT = 34;
+// A layer with only an output has its chart beside its heading.
+const SLIM_CHART_HEIGHT = 72;
+const SLIM_HEIGHT = SLIM_CHART_HEIGHT + 28;
 
 const PAINTERS = new Map([
   ["ridges", paintRidges],
@@ -41,13 +44,14 @@ export function sectionsView() {
   ];
   const element = panel("Sections", controls, reasons, list);
   element.classList.add("sections");
-  /** @type {Map<Element, () => import("../dom.js").Child[]>} */
+  /** @type {Map<Element, () => Element>} The charts of each section, made only while it is near the screen. */
   let contents = new Map();
   const nearScreen = new IntersectionObserver(
     (entries) => {
       for (const { target, isIntersecting } of entries) {
-        if (isIntersecting) fill(target, ...(contents.get(target)?.() ?? []));
-        else if (target.firstChild && !target.contains(document.activeElement)) fill(target);
+        const [made, make] = [target.children[1], contents.get(target)];
+        if (isIntersecting && make && !made) target.append(make());
+        else if (!isIntersecting && !target.contains(document.activeElement)) made?.remove();
       }
     },
     { root: document, rootMargin: "500px" },
@@ -90,9 +94,12 @@ export function sectionsView() {
       const cells =
         layer.role === "layer" && isWithin(layer.path, scope) ? cellsOf(layer, kinds, matching) : [];
       if (!cells.length) continue;
-      const height = HEADING_HEIGHT + Math.ceil(cells.length / columns) * ROW_HEIGHT;
-      const section = h("section", { "data-layer": layer.path, style: `min-height:${height}px` });
-      contents.set(section, () => [heading(layer), h("div", { class: "cells" }, ...cells.map(cell))]);
+      const slim = cells.length === columns && kinds.length > 1 && !cells[0];
+      const height = slim ? SLIM_HEIGHT : HEADING_HEIGHT + Math.ceil(cells.length / columns) * ROW_HEIGHT;
+      const attributes = { "data-layer": layer.path, class: slim && "slim", style: `min-height:${height}px` };
+      const section = h("section", attributes, heading(layer));
+      const made = (/** @type {Cell} */ content) => cell(content, slim ? SLIM_CHART_HEIGHT : CHART_HEIGHT);
+      contents.set(section, () => h("div", { class: "cells" }, ...cells.map(made)));
       nearScreen.observe(section);
     }
     fill(
@@ -184,8 +191,8 @@ function heading(layer) {
   );
 }
 
-/** @param {Cell} content */
-function cell(content) {
+/** @param {Cell} content @param {number} height */
+function cell(content, height) {
   if (!content) return h("div");
   const { node, kind } = content;
   if (kind === "image") return pictureCell(node);
@@ -203,7 +210,7 @@ function cell(content) {
     kind,
     title: `${node.path} ${kind}${split}`,
     caption: () => [h("b", {}, node.role === "layer" ? "output" : node.name), `${kind}${split}${shape}`],
-    height: CHART_HEIGHT,
+    height,
     watch: ["draw", "axis", "step"],
     paint: (plot) => (PAINTERS.get(state.draw) ?? paintBands)(plot, sources),
   });

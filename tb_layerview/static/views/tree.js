@@ -11,7 +11,7 @@ import { state, update, watch } from "../state.js";
 export function treeView() {
   const tree = h("div", { role: "tree", "aria-label": "Layers", keydown: onKey, click: onClick });
   const empty = h("p", { class: "muted" }, "No layer matches the filter.");
-  const all = h("button", { class: "plain whole-model", click: () => update({ scope: "", layer: "" }) });
+  const all = h("button", { class: "plain whole-model", click: showAll });
   const fold = h("button", { class: "plain", click: foldAll });
   const element = h(
     "nav",
@@ -110,6 +110,11 @@ export function treeView() {
 function choose(node) {
   if (node.same_as) goTo(node.same_as, null);
   else update({ scope: node.path, layer: "" });
+}
+
+function showAll() {
+  update({ scope: "", layer: "" });
+  window.scrollTo(0, 0);
 }
 
 /** @param {ModelNode} node */

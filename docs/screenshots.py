@@ -1,0 +1,103 @@
+"""Makes docs/images/*.png from real runs, in both themes.
+
+    python -m docs.screenshots [LOGDIR]
+
+Runs that LOGDIR already holds are not trained again.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import tb_layerview as lv
+from tests.browsing import chromium
+from tests.server.asking import ask
+from tests.serving import eventually, tensorboard
+from tests.tab.driving import VIEWPORT, Tab
+
+IMAGES = Path(__file__).parent / "images"
+BLOCKS, BROKEN_BLOCK, EPOCHS, BATCH = 10, 7, 16, 32
+
+VIEWS = {
+    "tab": {"runs": ["deep/faulty"], "statistic": "dead"},
+    "sections": {"runs": ["transformer"], "layer": "block_1"},
+    "compare": {"runs": ["deep/healthy", "deep/faulty"], "compare": "ratio", "metrics": 1, "logY": True},
+}
+
+
+def train_deep(log_dir, faulty):
+    """Ten blocks on scikit-learn's digits. The faulty run has one mislabelled batch, and later a broken bias."""
+    import keras
+    from sklearn.datasets import load_digits
+
+    from demo.planted_fault import BreakBias, block
+    from tb_layerview.keras import LayerView
+
+    keras.utils.set_random_seed(0)
+    x, y = load_digits(return_X_y=True)
+    x, rng = (x / 16).astype("float32"), np.random.default_rng(0)
+
+    def batches():
+        for step in range(1, 10**6):
+            chosen = rng.integers(0, 1440, BATCH)
+            yield x[chosen], (y[chosen] + (faulty and step == 250)) % 10
+
+    blocks = [block(f"block_{i + 1}") for i in range(BLOCKS)]
+    model = keras.Sequential([keras.Input((64,)), *blocks, keras.layers.Dense(10, name="head")])
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
+    callbacks = [LayerView(log_dir, histogram_freq="8 steps", config={"planted_faults": faulty})]
+    if faulty:
+        callbacks.insert(0, BreakBias(blocks[BROKEN_BLOCK - 1].get_layer("dense"), epoch=10))
+    validation = (x[1440:], y[1440:])
+    model.fit(
+        batches(),
+        steps_per_epoch=45,
+        epochs=EPOCHS,
+        validation_data=validation,
+        callbacks=callbacks,
+        verbose=0,
+    )
+
+
+def train_transformer(log_dir):
+    from demo import transformer
+
+    transformer.main(str(log_dir))
+
+
+def photograph(browser, board, theme):
+    for name, view in VIEWS.items():
+        with browser.new_page(viewport=VIEWPORT, color_scheme=theme) as page:
+            tab = Tab.open(page, board, **view).settle()
+            if name == "tab":
+                tab.find("[data-finding]").first.wait_for()
+            page.wait_for_timeout(2000)
+            tab.settle().page.screenshot(path=IMAGES / f"{name}-{theme}.png")
+            if name == "tab":
+                tab.role("button", "Open the spike", exact=False).first.click()
+                tab.settle().find("dialog").screenshot(path=IMAGES / f"spike-{theme}.png")
+
+
+def main(logdir):
+    trainers = {
+        "deep/healthy": lambda path: train_deep(path, faulty=False),
+        "deep/faulty": lambda path: train_deep(path, faulty=True),
+        "transformer": train_transformer,
+    }
+    for name, train in trainers.items():
+        if not (logdir / name).exists():
+            train(logdir / name)
+    IMAGES.mkdir(exist_ok=True)
+    with tensorboard(logdir) as board, chromium() as browser:
+        for name in trainers:
+            last = lv.read_run(logdir / name).scalars("loss").steps[-1]
+            eventually(lambda n=name, s=last: ask(board, "pulse", run=n).get("meta", {}).get("last") == s)
+        for theme in ("light", "dark"):
+            photograph(browser, board, theme)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(sys.argv[1] if len(sys.argv) > 1 else scratch).resolve())
