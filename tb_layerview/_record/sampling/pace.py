@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 FIRST_DRAWS = 20
 GROWTH = 1.1
 SHARE = 0.005
-ALLOWANCE = 0.1
+ALLOWANCE = 0.05
 """Seconds that may be spent before the share applies, so that a short run has a history too."""
 
 

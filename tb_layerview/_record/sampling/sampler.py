@@ -27,6 +27,8 @@ from tb_layerview._record.writer import Rank
 
 HELD_VALUES = 2**25
 """What the diagnostics of all parameters together keep in memory."""
+SNAPSHOT_SHARE = 0.005
+"""The most wall time for "auto" snapshots of draws, since the diagnostics need their share too."""
 
 _ENERGY = DrawKey("energy", True)
 _FEWEST_DRAWS = 4
@@ -181,7 +183,7 @@ class Sampler:
         for first in range(0, values.shape[1], most):
             traced = values[:, first : first + most].take(track.traced, axis=2)
             count = traced.shape[1]
-            steps = np.arange(track.step + every, track.step + every * count + 1, every, np.int64)
+            steps = np.arange(track.step + every, track.step + every * count + 1, every, dtype=np.int64)
             track.step += every * count
             self._outbox.put(key, Draws(steps, np.full(count, warmup), traced, track.shape, track.traced))
         if track.history and not warmup and self._can_diagnose:
@@ -194,9 +196,13 @@ class Sampler:
             return
         name, array = next(iter(layered.items()))
         step = self._tracks[DrawKey(name)].step - every * array.shape[1]
+        schedule = self._recording.schedule
         for i in range(array.shape[1]):
-            step += every
-            if self._recording.schedule.due(step, step - every + 1):
+            first, step = step + 1, step + every
+            doubles = (first - 1).bit_length() < step.bit_length()
+            if schedule.frequency.unit == "auto" and not doubles and schedule.share > SNAPSHOT_SHARE:
+                continue
+            if schedule.due(step, first):
                 self._recording.tensors({path: a[:, i] for path, a in layered.items()}, "weights", step)
 
     def _recall(self) -> None:

@@ -82,4 +82,4 @@ def _ess(split: NDArray[np.float32]) -> NDArray[Any]:
     time = 2 * np.where(counted, np.minimum.accumulate(pairs, axis=1), 0).sum(axis=1) - 1
     time += np.fmax(even[np.arange(elements), counted.sum(axis=1)], 0)
     total = chains * length
-    return np.where(np.isnan(pairs[:, 0]), total, total / np.maximum(time, 1 / np.log10(total)))
+    return np.asarray(np.where(np.isnan(pairs[:, 0]), total, total / np.maximum(time, 1 / np.log10(total))))

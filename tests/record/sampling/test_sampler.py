@@ -6,7 +6,7 @@ import pytest
 from arviz_stats.base import array_stats
 
 import tb_layerview as lv
-from tb_layerview._record.sampling import sampler
+from tb_layerview._record.sampling import pace, sampler
 from tb_layerview._runs.run import log_of
 from tests.chains import by_element, correlated, final, worst
 
@@ -40,11 +40,12 @@ def test_draws_come_back_exactly_and_without_warm_up(tmp_path):
         run.draws("mu2")
 
 
-def test_every_point_of_the_diagnostics_equals_arviz_on_the_draws_so_far(tmp_path):
+def test_every_point_of_the_diagnostics_equals_arviz_on_the_draws_so_far(tmp_path, monkeypatch):
+    monkeypatch.setattr(pace, "ALLOWANCE", 1e9)
     w, energy = correlated((4, 301, 3, 4)), correlated((4, 301), seed=1, correlation=0.9)
     run = record(tmp_path, {"w": w}, {"energy": energy})
     found = run.chain_diagnostics("w")
-    assert len(found) > 2 and found.draws[-1] == 301
+    assert found.draws.tolist() == [50, 100, 150, 200, 250, 300, 301]
     for i, count in enumerate(found.draws):
         assert [found.r_hat[i], found.ess_bulk[i], found.ess_tail[i]] == pytest.approx(worst(w[:, :count]))
     assert log_of(run).chains.bfmi[-1].values == pytest.approx(array_stats.bfmi(energy))
