@@ -16,7 +16,9 @@ def simulate(seconds_a_draw, cost_a_draw, draws):
 
 def test_costly_diagnostics_keep_to_their_share_and_still_go_on():
     lengths, spent = simulate(0.005, 1e-4, 100_000)
-    assert spent < 0.01 * 500
+    # A pass may overdraw the budget; the next one waits until that is made up.
+    assert spent - 1e-4 * lengths[-1] <= pace.ALLOWANCE + pace.SHARE * 0.005 * lengths[-1]
+    assert len(lengths) < 20
     assert lengths[-1] > 10_000
 
 
