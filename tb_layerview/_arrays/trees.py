@@ -38,6 +38,8 @@ def _visit(value: Any, path: str, strict: bool, found: dict[str, Any], depth: in
             f"The entry {path[:60]!r} nests deeper than the limit of {limits.MAX_PATH_DEPTH}."
         )
     value = unwrap(value)
+    if isinstance(value, getattr(sys.modules.get("flax.nnx"), "RngState", ())):
+        return
     if strict and path:
         value = _as_array(value)
     children = _children(value)

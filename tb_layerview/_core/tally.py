@@ -14,6 +14,7 @@ from tb_layerview._core.grid import LANDMARKS, MAGNITUDE_BINS
 
 # With this many evenly ranked values, a quantile's rank is off by at most 1/2048 a merge.
 SKETCH = 1024
+_SUBNORMAL = 5e-324
 
 
 class Moments(NamedTuple):
@@ -58,6 +59,11 @@ def sketch_ranks(n: int) -> NDArray[np.int64]:
 def tally_sorted(ordered: NDArray[Any], edges: NDArray[Any]) -> Tally:
     """The tally of sorted float32 or float64 values. Its sketch is all the finite ones, a view."""
     ranks = ordered.searchsorted(LANDMARKS[ordered.dtype])
+    if _SUBNORMAL == 0:
+        # The threads of TensorFlow and XLA read subnormals as zero, and so the landmarks next to it.
+        np.maximum(
+            ranks[MAGNITUDE_BINS + 1 :], ordered.searchsorted(0, "right"), out=ranks[MAGNITUDE_BINS + 1 :]
+        )
     finite = ordered[ranks[0] : ranks[-1]]
     return Tally(len(ordered), _moments(finite), finite.searchsorted(edges), ranks[1:] - ranks[:-1], finite)
 

@@ -50,9 +50,8 @@ def log_scalars(values: Mapping[str, Any], *, step: Any = None, split: str = "tr
     It works in traced functions too. In TF1 graph mode it returns the op to run.
     """
     if tracer := tracing.current():
-        return staging.log(
-            tracer, "scalars", arguments.name_scalars(values), step, check_name(split, "split")
-        )
+        named = arguments.name_scalars(values)
+        return staging.log(tracer, {"scalars": named}, step, check_name(split, "split"))
     if recording := active.current():
         recorder.log_scalars(recording, values, step, split, "batch")
     return None
@@ -66,7 +65,7 @@ def log_tensors(tree: Any, *, kind: str = "weights", step: Any = None, split: st
     """
     if tracer := tracing.current():
         check_choice(kind, KINDS, "kind")
-        return staging.log(tracer, kind, trees.flatten(tree), step, check_name(split, "split"))
+        return staging.log(tracer, {kind: trees.flatten(tree)}, step, check_name(split, "split"))
     if recording := active.current():
         recorder.log_tensors(recording, tree, kind, step, split)
     return None

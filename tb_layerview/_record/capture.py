@@ -5,8 +5,11 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+
+NOT_TAKEN, RUNNING = -(2**62), 1 - 2**62
+"""What a step tensor holds for a branch that did not run, and for `step=None`."""
 
 
 class Captured(NamedTuple):
@@ -24,6 +27,8 @@ class Capture(NamedTuple):
     """What `due` answers in this trace, since the schedule cannot be asked when it runs."""
     graph: Any
     """The TensorFlow graph being traced. Tensors of graphs nested in it cannot leave with it."""
+    arrivals: list[Callable[[], Captured]]
+    """Entries from branches. They are fetched once the step is traced."""
 
     def is_innermost(self) -> bool:
         return sys.modules["tensorflow"].compat.v1.get_default_graph() is self.graph
@@ -43,8 +48,9 @@ def capturing(due: bool = False) -> Iterator[list[Captured]]:
     `due` says whether the function being traced is the one that runs on snapshot steps.
     """
     tf, outer = sys.modules.get("tensorflow"), current()
-    _local.capture = Capture([], due, tf.compat.v1.get_default_graph() if tf else None)
+    capture = _local.capture = Capture([], due, tf.compat.v1.get_default_graph() if tf else None, [])
     try:
-        yield _local.capture.entries
+        yield capture.entries
+        capture.entries.extend(arrive() for arrive in capture.arrivals)
     finally:
         _local.capture = outer

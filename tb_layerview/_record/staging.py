@@ -21,8 +21,8 @@ _NO_HOST_CALLS = (
     "calls. Return the values and log them outside the function, or set jit_compile=False."
 )
 _NESTED = (
-    "Nothing is logged from inside tf.cond, tf.while_loop or an inner tf.function of a step compiled "
-    "with XLA. Log at the top level of call or train_step, where `if tb_layerview.due():` works, or "
+    "In a step compiled with XLA, nothing is logged from a loop or an inner tf.function, nor a tensor "
+    "of varying shape that is made inside a branch. Log at the top level of call or train_step, or "
     "compile the model with jit_compile=False."
 )
 
@@ -31,7 +31,8 @@ _warned: weakref.WeakSet[Any] = weakref.WeakSet()
 
 def due(tracer: Tracer, step: Any) -> Any:
     if taken := capture.current():
-        return taken.due
+        # `if` decides on this at once, and tf.cond takes it, which refuses Python's own booleans.
+        return np.bool_(taken.due)
     if _refused(tracer):
         return tracer.constant(False)
     operands, rebuild = _stage(tracer, [_checked_step(step)])
@@ -46,30 +47,29 @@ def due(tracer: Tracer, step: Any) -> Any:
 
 
 def log(
-    tracer: Tracer, kind: str, values: Mapping[str, Any], step: Any, split: str, nodes: Sequence[Node] = ()
+    tracer: Tracer, groups: Mapping[str, Mapping[str, Any]], step: Any, split: str, nodes: Sequence[Node] = ()
 ) -> Any:
-    """`kind` is "scalars" or a kind of tensor. `nodes` are declared along with the values."""
+    """`groups` holds values under "scalars" or a kind of tensor. `nodes` are declared with them."""
     step = _checked_step(step)
-    if kind == "scalars":
-        values = _checked_scalars(values)
+    groups = {kind: _checked_scalars(found) if kind == "scalars" else found for kind, found in groups.items()}
     if (taken := capture.current()) and tracer.forbidding_function() is not None:
-        if taken.is_innermost():
-            tensors = {name: tracer.operand(value) for name, value in values.items()}
-            at = tracer.operand(step) if _is_traced(step) else step
-            taken.entries.append(capture.Captured(kind, split, at, tensors))
-        else:
-            _warn_once(_NESTED, taken.graph)
+        at = tracer.operand(step) if _is_traced(step) else step
+        for kind, values in groups.items():
+            tensors = {name: tracer.operand(_if_constant(value)) for name, value in values.items()}
+            _capture(taken, capture.Captured(kind, split, at, tensors))
         return tracer.skip()
     if _refused(tracer):
         return tracer.skip()
-    names = list(values)
-    operands, rebuild = _stage(tracer, [step, *values.values()])
+    names = {kind: list(values) for kind, values in groups.items()}
+    operands, rebuild = _stage(tracer, [step, *(x for values in groups.values() for x in values.values())])
 
     def host(*arrays: Any) -> None:
         if recording := active.current():
-            at, *found = rebuild(arrays)
+            found = iter(rebuild(arrays))
+            at = next(found)
             recording.describe(nodes)
-            record(recording, capture.Captured(kind, split, at, dict(zip(names, found, strict=True))))
+            for kind, listed in names.items():
+                record(recording, capture.Captured(kind, split, at, {name: next(found) for name in listed}))
 
     return tracer.call(host, operands)
 
@@ -77,10 +77,27 @@ def log(
 def record(recording: Recording, entry: capture.Captured) -> None:
     """Records values that a traced function gave. It is too late to raise, so faults are warnings."""
     with recording.guard("Cannot log from a compiled function"):
+        number = None if entry.step is None else adapter_of(entry.step).to_numpy(entry.step).item()
+        if number == capture.NOT_TAKEN:
+            return
+        step = recorder.step_of(recording, None if number == capture.RUNNING else number)
         if entry.kind == "scalars":
-            recorder.log_scalars(recording, entry.values, entry.step, entry.split, "batch")
+            recorder.log_scalars(recording, entry.values, step, entry.split, "batch")
         else:
-            recording.tensors(entry.values, entry.kind, recorder.step_of(recording, entry.step), entry.split)
+            recording.tensors(entry.values, entry.kind, step, entry.split)
+
+
+def _capture(taken: capture.Capture, entry: capture.Captured) -> None:
+    from tb_layerview._arrays.tensorflow_branches import carry
+
+    if taken.is_innermost():
+        taken.entries.append(entry)
+        return
+    step = capture.RUNNING if entry.step is None else entry.step
+    if arrive := carry(taken.graph, step, entry.values, capture.NOT_TAKEN):
+        taken.arrivals.append(lambda: capture.Captured(entry.kind, entry.split, *arrive()))
+    else:
+        _warn_once(_NESTED, taken.graph)
 
 
 def _is_traced(value: Any) -> bool:
@@ -91,7 +108,7 @@ def _is_traced(value: Any) -> bool:
 def _stage(tracer: Tracer, values: Sequence[Any]) -> tuple[list[Any], Callable[[Sequence[Any]], list[Any]]]:
     """The operands for a host call, and the way back from their arrays to all of `values`."""
     positions = [i for i, value in enumerate(values) if _is_traced(value)]
-    constants = [None if _is_traced(value) else _constant(value) for value in values]
+    constants = [None if _is_traced(value) else _if_constant(value) for value in values]
 
     def rebuild(arrays: Sequence[Any]) -> list[Any]:
         found = list(constants)
@@ -102,8 +119,11 @@ def _stage(tracer: Tracer, values: Sequence[Any]) -> tuple[list[Any], Callable[[
     return [tracer.operand(values[i]) for i in positions], rebuild
 
 
-def _constant(value: Any) -> Any:
-    return value if value is None or type(value) is int else np.array(adapter_of(value).to_numpy(value))
+def _if_constant(value: Any) -> Any:
+    """A copy of an array that is not traced, since its owner may change it; else `value`."""
+    if value is None or type(value) is int or _is_traced(value):
+        return value
+    return np.array(adapter_of(value).to_numpy(value))
 
 
 def _checked_step(step: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -21,6 +21,7 @@ from tb_layerview.keras._settings import Settings
 from tb_layerview.keras._snapshots import Snapshots
 from tb_layerview.keras._standard import Standard
 from tb_layerview.keras._stepper import FULL, TAPPED_KINDS, Step, Stepper, Whole
+from tb_layerview.keras._summaries import Relay
 from tb_layerview.keras._training import Training
 from tb_layerview.keras.walk import Anatomy, walk
 
@@ -46,7 +47,8 @@ class Observation:
         known = _recorded.setdefault(model, {}).get(settings.log_dir)
         iterations = _facts.iterations(model)
         evidence = resuming.Evidence(known and (known.run, known.step), iterations, epoch or 0)
-        start = resuming.decide(settings.log_dir, settings.request, evidence)
+        request = resuming.Request("auto", None) if known and not self._fitting else settings.request
+        start = replace(resuming.decide(settings.log_dir, request, evidence), supersedes=self._fitting)
         schedule = Schedule(settings.frequency, settings.overhead)
         config = (
             {**_facts.config(model, caller), **settings.config}
@@ -56,6 +58,7 @@ class Observation:
         self.recording = Recording(settings.log_dir, start, schedule, config, settings.write_images)
         self._progress = _recorded[model][settings.log_dir] = _Progress(start.segment.run, start.step)
         self._standard = Standard(self.recording, caller)
+        self._summaries = Relay(self.recording, settings.every)
         self._anatomy: Anatomy | None = None
         self._snapshots: Snapshots | None = None
         self._training: Training | None = None
@@ -82,13 +85,14 @@ class Observation:
         self._meet(mode, state, batches[0])
         stepper, results = self._stepper(mode, original), []
         for batch in batches:
-            if mode == "train" and self._training:
-                step = self._training.step(stepper, state, batch)
-                self._progress.step = recording.step
-            else:
-                step = stepper.run(state, batch, snapshot=self._wants_activations)
-                with recording.guard("Cannot record a step"):
-                    self._after_inference(mode, step)
+            with self._summaries.batch(stepper.summaries, self._split(mode)):
+                if mode == "train" and self._training:
+                    step = self._training.step(stepper, state, batch)
+                    self._progress.step = recording.step
+                else:
+                    step = stepper.run(state, batch, snapshot=self._wants_activations)
+                    with recording.guard("Cannot record a step"):
+                        self._after_inference(mode, step)
             state = step.state
             results.append(step.outputs)
         self._end_execution(mode)

@@ -7,16 +7,15 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from tb_layerview._arrays.dispatch import adapter_for, pieces_of
+from tb_layerview._arrays.dispatch import adapter_for, is_spread, pieces_of
 from tb_layerview._core import paths
 from tb_layerview._core.histogram import histogram_of
 from tb_layerview._core.pieces import Zeros
 from tb_layerview._core.tree import Node
-from tb_layerview._record import measure
+from tb_layerview._record import capture, measure, staging
 from tb_layerview._record.recording import Recording
 from tb_layerview.keras import _extras
 from tb_layerview.keras._backends.base import Backend
-from tb_layerview.keras._curves import on_host
 from tb_layerview.keras._stepper import Step
 from tb_layerview.keras.walk import Anatomy, unit_axis
 
@@ -48,18 +47,26 @@ class Snapshots:
 
     def updates(self, before: dict[str, Any], state: Any, number: int) -> None:
         """Empties `before`, so that each copy is freed as soon as it has served."""
-        histograms = {}
+        histograms, spread = {}, {}
         for path in list(before):
             with self._recording.guard("Cannot read the updates", path):
                 after = self.read(state, self._anatomy.weights[path])
-                histograms[path] = measure.difference(after, before.pop(path))
+                if is_spread(after):
+                    spread[path] = after - before.pop(path)
+                else:
+                    histograms[path] = measure.difference(after, before.pop(path))
         self._recording.histograms(histograms, "updates", number)
+        self._recording.tensors(spread, "updates", number)
 
     def gradients(self, step: Step, number: int) -> None:
         if "gradients" not in self._kinds:
             return
         recording, histograms = self._recording, {}
+        spread = {gradient.path: x for gradient, x in step.extras.of(_extras.Gradient) if is_spread(x)}
+        recording.tensors(spread, "gradients", number)
         for gradient, tensor in step.extras.of(_extras.Gradient):
+            if gradient.path in spread:
+                continue
             with recording.guard("Cannot read the gradients", gradient.path):
                 pieces = pieces_of(tensor)
                 absent = math.prod(self._anatomy.weights[gradient.path].shape) - sum(p.size for p in pieces)
@@ -71,7 +78,7 @@ class Snapshots:
             recording.missing(["gradients"], "the step hands none to a Keras optimizer that the model holds.")
         else:
             for path in self._trainable:
-                if path not in histograms:
+                if path not in histograms and path not in spread:
                     recording.missing(
                         ["gradients"], "the optimizer gets none for this weight.", path, warn=False
                     )
@@ -106,13 +113,9 @@ class Snapshots:
         for meaning, tensor in step.extras.of(_extras.Logged):
             entries[meaning.entry, meaning.kind, meaning.split][meaning.name] = tensor
         for (_, kind, split), named in entries.items():
-            at = int(on_host(named[None])) if None in named else number
+            at = named.get(None, number)
             values = {name: tensor for name, tensor in named.items() if name is not None}
-            if kind == "scalars":
-                self._recording.users_names.update(values)
-                self._recording.scalars({name: on_host(x) for name, x in values.items()}, at, split)
-            else:
-                self._recording.tensors(values, kind, at, split)
+            staging.record(self._recording, capture.Captured(kind, split, at, values))
 
     def _describe_output(
         self, path: str, position: int, shape: tuple[int, ...]

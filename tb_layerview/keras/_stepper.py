@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tb_layerview._arrays import tracing
 from tb_layerview._core import paths
 from tb_layerview._record import capture
 from tb_layerview._record.guard import attempt, cause_of
@@ -57,6 +58,7 @@ class Stepper:
         self._mode, self._anatomy, self._backend = mode, anatomy, backend
         self._kinds = kinds if mode == "train" else kinds - {"gradients"}
         self._windows = windows
+        self.summaries = backend.summaries(model)
         self._legend = Legend()
         self._functions: dict[str, StepFunction] = {}
         self._proven: set[str] = set()
@@ -67,7 +69,9 @@ class Stepper:
 
     def run(self, state: Any, batch: Any, *, snapshot: bool) -> Step:
         """Raises only what the untapped step raises."""
-        tiers = [FULL] if snapshot and self._kinds.intersection(TAPPED_KINDS) else []
+        # Without host calls, `due` inside the step is true in the snapshot's function alone.
+        differs = self._kinds.intersection(TAPPED_KINDS) or not self._backend.host_calls_work(self.model)
+        tiers = [FULL] if snapshot and differs else []
         tiers += [LIGHT] if self._mode != "predict" else []
         failed: dict[str, str] = {}
         for tier in tiers:
@@ -116,6 +120,7 @@ class Stepper:
         self._relayed, began = relayed if tier == FULL else None, time.perf_counter()
         try:
             outputs, keyed, state = self._functions[tier](state, batch)
+            tracing.settle()
             if tier == FULL:
                 self._backend.await_relayed()
         finally:
@@ -136,6 +141,7 @@ class Stepper:
             taps.on_output = (lambda path, outputs: self._relay(path, outputs, region)) if relays else None
             with (
                 taps.installed(),
+                self.summaries.writer(),
                 contextlib.nullcontext([]) if host_calls else capture.capturing(full) as logged,
             ):
                 outputs = run()
@@ -166,6 +172,7 @@ class Stepper:
                 extras += harvest.rates()
         if "gradients" in self._kinds:
             with guard("Cannot record the gradients"):
+                taps.applied[:] = self._backend.over_replicas(self.model, taps.applied, full=full)
                 extras += harvest.gradients(full=full)
         if "activations" in self._kinds:
             with guard("Cannot record the activations"):

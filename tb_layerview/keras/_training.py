@@ -79,7 +79,9 @@ class Training:
         schedule = self._recording.schedule
         wanted, self._vitals.snapshot_wanted = self._vitals.snapshot_wanted, False
         ends_epoch = self.batch + 1 == self.epoch_length and schedule.due_after_epoch(self.epoch)
-        return self._snapping and (schedule.due(number) or wanted or ends_epoch)
+        if wanted or ends_epoch:
+            schedule.grant(number)
+        return self._snapping and schedule.due(number)
 
     def _updates_weights(self, state: Any) -> bool:
         """Under gradient accumulation, most steps change nothing."""

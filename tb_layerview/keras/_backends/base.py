@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from keras import ops
 
 from tb_layerview.keras import _internals
+from tb_layerview.keras._taps import Applied
 
 Around = Callable[[Callable[[], Any], Any], tuple[Any, dict[str, Any]]]
 """Runs a step, given with the region it is traced in, and returns its outputs and our extras."""
@@ -17,6 +19,20 @@ StepFunction = Callable[[Any, Any], tuple[Any, dict[str, Any], Any]]
 """From a state and one batch to the step's outputs, our extras and the next state."""
 
 OUTPUTS, EXTRAS = "layerview_outputs", "layerview_extras"
+
+
+class Summaries:
+    """Collects the user's own `tf.summary` calls in a step. Only TensorFlow has any."""
+
+    step: int | None = None
+    """Their default step; None while they are not to be written."""
+
+    def writer(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def take(self) -> bytes:
+        """The framed events of the step that has just run."""
+        return b""
 
 
 class Backend(abc.ABC):
@@ -44,11 +60,18 @@ class Backend(abc.ABC):
         """Why this model's steps cannot be tapped."""
         return None
 
+    def over_replicas(self, model: Any, applied: list[Applied], *, full: bool) -> list[Applied]:
+        """The optimizers' calls with the gradients of the global batch, where replicas each made one."""
+        return applied
+
     def is_compiled(self, model: Any) -> bool:
         return bool(model.jit_compile and not model.run_eagerly)
 
     def host_calls_work(self, model: Any) -> bool:
         return True
+
+    def summaries(self, model: Any) -> Summaries:
+        return Summaries()
 
     def build(self, model: Any, mode: str, batch: Any) -> None:  # noqa: B027
         """Creates the weights of a model that is built at its first batch."""

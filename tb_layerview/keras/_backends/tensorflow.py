@@ -10,7 +10,9 @@ import tensorflow as tf
 from tb_layerview._arrays.tensorflow_adapter import summed_rows
 from tb_layerview._record.guard import attempt
 from tb_layerview.keras import _internals
-from tb_layerview.keras._backends import base
+from tb_layerview.keras._backends import base, replicas
+from tb_layerview.keras._backends.summaries import Summaries
+from tb_layerview.keras._taps import Applied
 
 
 class TensorFlow(base.Backend):
@@ -33,6 +35,8 @@ class TensorFlow(base.Backend):
         overrides: dict[str, Any] = {}
         if around:
             step = _inlined(getattr(model, f"{mode}_step"))
+            if replicas.are_several(model):
+                return replicas.function(model, mode, step, around)
 
             def tapped(data: Any) -> Any:
                 region = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
@@ -51,10 +55,9 @@ class TensorFlow(base.Backend):
 
         return run
 
-    def obstacle(self, model: Any) -> str | None:
-        if model.distribute_strategy.num_replicas_in_sync > 1:
-            return "the step runs on several replicas of a tf.distribute strategy."
-        return None
+    def over_replicas(self, model: Any, applied: list[Applied], *, full: bool) -> list[Applied]:
+        several = replicas.are_several(model)
+        return replicas.summed(model.distribute_strategy, applied, full=full) if several else applied
 
     def is_compiled(self, model: Any) -> bool:
         return not model.run_eagerly
@@ -62,7 +65,12 @@ class TensorFlow(base.Backend):
     def host_calls_work(self, model: Any) -> bool:
         return bool(model.run_eagerly or not model.jit_compile)
 
+    def summaries(self, model: Any) -> base.Summaries:
+        return Summaries() if self.host_calls_work(model) else base.Summaries()
+
     def build(self, model: Any, mode: str, batch: Any) -> None:
+        if replicas.are_several(model):
+            return  # Keras builds such a model before the first batch.
         # Tracing creates the variables and runs nothing. If it fails, so will the real step, and
         # its error is the one to show.
         with attempt() as outcome:

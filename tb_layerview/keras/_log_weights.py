@@ -1,0 +1,91 @@
+"""`log_weights`: a model's tree, weights and gradients from a hand-written loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tb_layerview._arrays import tracing
+from tb_layerview._arrays.dispatch import adapter_for, adapter_of, unwrap
+from tb_layerview._core import limits, paths
+from tb_layerview._core.errors import ArgumentError, ArgumentTypeError
+from tb_layerview._record import active, recorder, staging
+from tb_layerview._record.ambient import untraced
+from tb_layerview.keras.walk import Anatomy, check_model, walk
+
+
+@untraced
+def log_weights(model: Any, *, gradients: Any = None, name: str | None = None, step: Any = None) -> Any:
+    """Records the layer tree and the weights to the active recorder, if any. It works in `tf.function`.
+
+    Args:
+        model: A Keras 3 model or layer.
+        gradients: One for each of `model.trainable_variables`, or (gradient, variable) pairs.
+            None stands for a missing one.
+        name: A prefix for the paths, so that several models share a run.
+        step: By default the recorder's own.
+    """
+    check_model(model)
+    prefix = "" if name is None else paths.join("", limits.check_name(name, "name"))
+    tracer, recording = tracing.current(), active.current()
+    if not tracer and not recording:
+        return None
+    anatomy = walk(model, prefix)
+    weights = {path: unwrap(variable) for path, variable in anatomy.weights.items()}
+    groups = {"weights": {path: x for path, x in weights.items() if adapter_of(x).is_real(x)}}
+    if gradients is not None:
+        groups["gradients"] = _by_path(gradients, model, anatomy)
+    if tracer:
+        if not all(adapter_of(value).is_traced(value) for value in weights.values()):
+            raise ArgumentError(
+                "Inside this traced function the model's weights are constants, so every step would "
+                "log the same. Call log_weights outside it, or within a keras.StatelessScope."
+            )
+        return staging.log(tracer, groups, step, "train", anatomy.nodes)
+    if recording:
+        at = recorder.step_of(recording, step)
+        recording.describe(anatomy.nodes)
+        for kind, values in groups.items():
+            recording.tensors(values, kind, at)
+    return None
+
+
+def _by_path(gradients: Any, model: Any, anatomy: Anatomy) -> dict[str, Any]:
+    if isinstance(gradients, (Mapping, str)) or adapter_for(gradients) or not isinstance(gradients, Iterable):
+        raise ArgumentTypeError(
+            "gradients must be a list in the order of model.trainable_variables, or (gradient, variable) "
+            f"pairs, not {type(gradients).__name__}."
+        )
+    pairs = list(gradients)
+    if not all(type(pair) is tuple and len(pair) == 2 for pair in pairs):
+        variables = model.trainable_variables
+        if len(pairs) != len(variables):
+            raise ArgumentError(
+                f"gradients has {len(pairs)} entries, and the model has {len(variables)} trainable "
+                "variables. For some of them, pass (gradient, variable) pairs."
+            )
+        pairs = list(zip(pairs, variables, strict=True))
+    found = {}
+    for i, (given, variable) in enumerate(pairs):
+        path, gradient = anatomy.path_of.get(id(variable)), unwrap(given)
+        if path is None:
+            raise ArgumentError(f"The variable of gradients[{i}] does not belong to the model.")
+        if gradient is None:
+            continue
+        if (adapter := adapter_for(gradient)) is None or not adapter.is_real(gradient):
+            raise ArgumentTypeError(
+                f"The gradient of {path!r} is a {type(gradient).__name__}, not real numbers."
+            )
+        if not _fits(getattr(gradient, "shape", ()), tuple(variable.shape)):
+            raise ArgumentTypeError(
+                f"The gradient of {path!r} has shape {tuple(gradient.shape)}, and the weight "
+                f"{tuple(variable.shape)}. Pass them in the order of model.trainable_variables."
+            )
+        found[path] = gradient
+    return found
+
+
+def _fits(shape: Any, expected: tuple[int, ...]) -> bool:
+    if getattr(shape, "rank", 0) is None:
+        return True
+    return len(shape) == len(expected) and all(n in (None, m) for n, m in zip(shape, expected, strict=True))
