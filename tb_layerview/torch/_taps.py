@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from tb_layerview.torch import _internals, walk
+from tb_layerview.torch import _internals, _walk
 
 MOST_OUTPUTS = 8
 _SUMMABLE = {torch.float32: None, torch.float64: None, torch.bfloat16: None, torch.float16: torch.float32}
@@ -65,8 +65,8 @@ class Tap(_internals.Hook):
         self.taps = taps
         self.module = module
         self.path = path
-        self.function = walk.activation_of(module)
-        self.axis = walk.unit_axis(module)
+        self.function = _walk.activation_of(module)
+        self.axis = _walk.unit_axis(module)
         self.checked = type(module) not in _HARMLESS
         number = next(_numbers)
         _taps[number] = self

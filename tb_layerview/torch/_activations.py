@@ -12,7 +12,7 @@ from tb_layerview._core.grid import Grid
 from tb_layerview._core.histogram import Histogram
 from tb_layerview._record import pooling
 from tb_layerview.torch import _internals
-from tb_layerview.torch.taps import Tap
+from tb_layerview.torch._taps import Tap
 
 
 @dataclass
