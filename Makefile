@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+OLDEST := .venv-oldest
 BACKENDS := tensorflow jax torch
 PYTEST := OMP_NUM_THREADS=1 TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/pytest -q -p no:cacheprovider
 DEV := $(VENV)/.dev node_modules/.package-lock.json
 
-.PHONY: demo test quick lint browser test-rest $(BACKENDS:%=test-keras-%)
+.PHONY: demo test quick lint oldest bench browser test-rest $(BACKENDS:%=test-keras-%)
 
 demo: $(VENV)/.demo ## Train the examples and serve them live
 	$(BIN)/tb-layerview demo $(ARGS)
@@ -29,6 +30,13 @@ lint: $(DEV)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	npm run --silent check
+
+# PyTorch's older CPU builds come from conda-forge; on PyPI they bring gigabytes of CUDA.
+oldest: ## A smoke test on the oldest releases that setup.py admits
+	test -d $(OLDEST) || micromamba create -q -y -p $(CURDIR)/$(OLDEST) -c conda-forge python=3.10 pip \
+		pytorch-cpu=2.5
+	$(OLDEST)/bin/python -m pip install -q -r requirements-oldest.txt
+	KERAS_BACKEND=torch $(OLDEST)/bin/python -m pytest -q -p no:cacheprovider tests/packaging/test_smoke.py
 
 browser:
 	@test -n "$$CHROMIUM" || command -v chromium chromium-browser google-chrome >/dev/null \

@@ -4,15 +4,16 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
-KERAS = "keras>=3.12"
+KERAS = "keras>=3.8"
+ARVIZ = "arviz-stats>=0.8; python_version >= '3.11'"
 
 EXTRAS = {
     "keras": [KERAS],
     "tensorflow": ["tensorflow>=2.18"],
-    "torch": ["torch>=2.6"],
+    "torch": ["torch>=2.5"],
     "jax": ["jax>=0.5"],
-    "mcmc": ["arviz-stats>=0.8"],
-    "tfp": ["tensorflow>=2.18", "tensorflow-probability>=0.25", "tf-keras", "tqdm", "arviz-stats>=0.8"],
+    "mcmc": [ARVIZ],
+    "tfp": ["tensorflow>=2.18", "tensorflow-probability>=0.25", "tf-keras", "tqdm", ARVIZ],
     "remote": ["fsspec", "s3fs", "boto3"],
     "demo": [KERAS, "tensorflow>=2.18", "scikit-learn"],
 }
@@ -51,7 +52,7 @@ setup(
     package_dir={"tb_layerview._demo": "demo"},
     package_data={"tb_layerview": ["py.typed", "static/*", "static/*/*"]},
     include_package_data=False,
-    install_requires=["tensorboard>=2.18", "werkzeug>=2.2", "numpy>=1.26", "google-crc32c>=1.5"],
+    install_requires=["tensorboard>=2.16.2", "werkzeug>=2.2", "numpy>=1.26", "google-crc32c>=1.5"],
     extras_require=EXTRAS,
     entry_points={
         "tensorboard_plugins": ["layerview = tb_layerview.plugin:LayerViewLoader"],

@@ -114,7 +114,8 @@ class Recording:
         versions = {
             n: str(getattr(sys.modules[n], "__version__", "")) for n in _LIBRARIES if sys.modules.get(n)
         }
-        self._declare(Manifest(start.step, config, {"tb-layerview": VERSION, **versions}))
+        first_step = start.step if start.supersedes else None
+        self._declare(Manifest(first_step, config, {"tb-layerview": VERSION, **versions}))
         if self.writes:
             with contextlib.suppress(OSError):  # The writer reports it, and tries again.
                 self.directory.make_directory()  # The next writer in this log_dir must see it.

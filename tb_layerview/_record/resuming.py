@@ -53,6 +53,8 @@ class Start:
     suffix: str | None = None
     """Of the standard directories of the run that is continued."""
     origins: dict[str, NDArray[Any]] = field(default_factory=dict)
+    supersedes: bool = True
+    """False for a segment that only evaluates: the training after its step still stands."""
 
     @property
     def continues(self) -> bool:

@@ -27,7 +27,7 @@ def with_fault(function, **compile_arguments):
     return model, x, y
 
 
-@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "compiled"])
+@pytest.mark.parametrize("mode", MODES)
 def test_the_first_non_finite_layer_is_named_between_snapshots(tmp_path, capsys, mode):
     model, x, y = with_fault(ops.log, **MODES[mode])
 

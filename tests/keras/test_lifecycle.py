@@ -102,6 +102,18 @@ def test_a_loaded_model_continues_from_its_iteration_count_and_keeps_its_drift(t
     assert len(lv.read_run(tmp_path / "run", superseded=True).scalars("loss")) == 24
 
 
+def test_evaluating_an_earlier_checkpoint_supersedes_nothing(tmp_path):
+    checkpoints = keras.callbacks.ModelCheckpoint(tmp_path / "{epoch}.keras")
+    fit(mlp(), tmp_path / "run", histogram_freq=0, after=[checkpoints], fitting={"epochs": 2})
+
+    model = keras.saving.load_model(tmp_path / "1.keras")
+    model.evaluate(*data(), verbose=0, callbacks=[LayerView(tmp_path / "run", histogram_freq=0)])
+
+    run = lv.read_run(tmp_path / "run")
+    assert steps(run) == list(range(1, 13))
+    assert run.scalars("loss", split="test", view="epoch").steps.tolist() == [6]
+
+
 def test_loaded_weights_continue_from_the_initial_epoch(tmp_path):
     fit(mlp(), tmp_path, histogram_freq=0, fitting={"epochs": 3})
 
