@@ -73,7 +73,7 @@ def _cut_off(run: Evidence, layer: int, weights: list[Table]) -> tuple[int, str]
             return step, evidence
     elif onset.long_enough(gradients.steps) and all(node.trainable for node in nodes):
         step, count = int(gradients.steps[0]), len(gradients.steps)
-        evidence = f"it is trainable, but the optimizer got no gradient for it in {count:,} snapshots. {_NO_GRADIENT}"
+        evidence = f"it is trainable, but has no gradient in {count:,} snapshots. {_NO_GRADIENT}"
     else:
         return None
     # An expert that few batches reach, or an averaged copy, moves between the snapshots.

@@ -22,6 +22,8 @@ LEAST_RISE = 0.1
 _HISTORY = 48
 _BLOCK = 8
 _MOST_CANDIDATES = 2000
+_LONG_RUN = 1000
+_RARE_RISES = 20
 _PASSES = 3
 
 
@@ -56,6 +58,8 @@ def _jumps(points: Series, resumes: list[int]) -> list[tuple[int, float]]:
     candidates = np.flatnonzero((ratios >= JUMP) & (excess > 0))
     candidates = np.sort(candidates[np.argsort(-excess[candidates])[:_MOST_CANDIDATES]]) + _BLOCK
     at_first = float(np.median(values[:_BLOCK]))
+    # The longer a run, the further its noise reaches now and then.
+    rare = 2 * np.sort(np.nan_to_num(ratios))[-_RARE_RISES] if len(values) > _LONG_RUN else 0.0
     jumps: list[tuple[int, float]] = []
     for at in candidates.tolist():
         recent, value = values[max(at - _HISTORY, 0) : at], values[at]
@@ -64,7 +68,8 @@ def _jumps(points: Series, resumes: list[int]) -> list[tuple[int, float]]:
         # Near zero a loss is noisy, so a spike must undo a good part of the training, or be huge.
         matters = value >= at_first / 2 or (jump >= LARGE_JUMP and value >= at_first / LARGE_JUMP)
         new_phase = any(points.steps[at - len(recent)] <= step < points.steps[at] for step in resumes)
-        if jump >= JUMP and matters and not new_phase and not (jumps and at - jumps[-1][0] <= _BLOCK):
+        unusual = jump >= LARGE_JUMP or (jump >= JUMP and ratios[at - _BLOCK] >= rare)
+        if unusual and matters and not new_phase and not (jumps and at - jumps[-1][0] <= _BLOCK):
             jumps.append((at, usual))
     return jumps
 

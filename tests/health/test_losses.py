@@ -42,6 +42,12 @@ def test_ordinary_noise_is_no_spike(tmp_path, shape):
     assert brief(run_of(tmp_path, losses[shape])) == []
 
 
+def test_the_rare_extremes_of_a_long_noisy_run_are_no_spikes(tmp_path):
+    losses = np.random.default_rng(0).lognormal(0, 0.5, 20_000)
+    losses[15_000] = 8
+    assert brief(run_of(tmp_path, losses)) == []
+
+
 def test_a_higher_loss_after_a_resume_is_no_spike(tmp_path):
     run_of(tmp_path, np.linspace(0.2, 0.1, 50))
     assert brief(run_of(tmp_path, np.linspace(3, 2, 50), resume="always")) == []
