@@ -17,7 +17,7 @@ _STOPS = np.array([(5, 48, 97), (67, 147, 195), (247, 247, 247), (214, 96, 77), 
 _LEVELS = 126
 _GAP, _BROKEN = 253, 254
 _RAMP = [np.interp(np.linspace(0, 4, 2 * _LEVELS + 1), range(5), channel) for channel in _STOPS.T]
-PALETTE = np.vstack([np.rint(np.transpose(_RAMP)), (128, 128, 128), NON_FINITE]).astype(np.uint8)
+PALETTE = np.vstack([np.rint(np.transpose(_RAMP)), (20, 20, 20), NON_FINITE]).astype(np.uint8)
 
 Floats = NDArray[np.float64]
 

@@ -1,8 +1,7 @@
-"""Graphs in the forms that the stock Graphs tab reads. Each has a tag, so a run may hold several."""
+"""Graphs in a form that the stock Graphs tab reads. Each has a tag, so a run may hold several."""
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,7 +16,7 @@ class Operation(NamedTuple):
     """Unique in its graph, and made by `node_name`. A "/" nests."""
     type: str
     inputs: tuple[str, ...] = ()
-    shape: tuple[int, ...] | None = None
+    shape: tuple[int | None, ...] | None = None
 
 
 def node_name(path: str) -> str:
@@ -32,39 +31,20 @@ def graph_def(operations: Sequence[Operation]) -> bytes:
         if operation.shape is not None:
             shape = node.attr["_output_shapes"].list.shape.add()
             for size in operation.shape:
-                shape.dim.add(size=size)
+                shape.dim.add(size=-1 if size is None else size)
     return bytes(graph.SerializeToString())
 
 
-def frame_operations(tag: str, serialized_graph_def: bytes) -> bytes:
-    """What the tab calls an op graph, as `tf.summary.trace_export` writes it."""
+def frame(tag: str, serialized_graph_def: bytes) -> bytes:
+    """What the tab calls an op graph, as `tf.summary.trace_export` writes it.
+
+    Keras's JSON would not do: the tab opens such a "conceptual graph" on an error message.
+    """
     run = config_pb2.RunMetadata()
     run.function_graphs.add().pre_optimization_graph.ParseFromString(serialized_graph_def)
-    return _frame(tag, "graph_run_metadata_graph", run.SerializeToString())
-
-
-def keras_json(operations: Sequence[Operation]) -> bytes:
-    """A flat model in the form of `to_json`, whose own output the tab often fails to convert."""
-    layers = [
-        {
-            "class_name": operation.type.encode("ascii", "backslashreplace").decode(),
-            "config": {"name": operation.name},
-            "inbound_nodes": [{"args": [{"config": {"keras_history": [n, 0, 0]}} for n in operation.inputs]}],
-        }
-        for operation in operations
-    ]
-    return json.dumps({"class_name": "Functional", "config": {"name": "", "layers": layers}}).encode()
-
-
-def frame_layers(tag: str, model_json: bytes) -> bytes:
-    """What the tab calls a conceptual graph."""
-    return _frame(tag, "graph_keras_model", model_json)
-
-
-def _frame(tag: str, plugin: str, data: bytes) -> bytes:
     value = summary_pb2.Summary.Value(tag=tag.encode(errors="replace"))
-    value.metadata.plugin_data.plugin_name = plugin
+    value.metadata.plugin_data.plugin_name = "graph_run_metadata_graph"
     value.metadata.plugin_data.content = b"1"
     value.tensor.dtype = types_pb2.DT_STRING
-    value.tensor.string_val.append(data)
+    value.tensor.string_val.append(run.SerializeToString())
     return standard.frame_value(value, 0)

@@ -77,5 +77,6 @@ class Companions:
         directory = self.directory(split)
         if split not in metadata.CLAIMED_SPLITS and directory not in self._marked:
             self._marked.add(directory)
-            self._submit(lambda sink: sink.events(directory, records.frame_companion(self.claim())))
+            mark = records.frame_companion(self.claim())
+            self._submit(lambda sink: sink.events(directory, mark))
         self._submit(lambda sink: sink.events(directory, frames()), size, rank)

@@ -68,10 +68,10 @@ class Catalog:
     def pictures(self, name: str) -> Pictures | None:
         """As of the last listing. None for a run without standard directories, and without a server."""
         place, source = self._places.get(name), self.source.stock
-        suffix = place and next((self._claims[d] for d in place.directories if d in self._claims), None)
-        if place is None or suffix is None or not isinstance(source, StockProvider):
+        if place is None or not isinstance(source, StockProvider):
             return None
-        return Pictures(source, place, suffix)
+        suffix = next((self._claims[d] for d in place.directories if d in self._claims), None)
+        return None if suffix is None else Pictures(source, place, suffix)
 
     def _refresh(self, run: _Followed, place: layout.Place) -> tuple[Part, ...]:
         if place.stock_splits:

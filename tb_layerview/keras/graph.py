@@ -25,7 +25,7 @@ def log_graph(model: Any, *, name: str | None = None) -> None:
 def write_graph(recording: Recording, model: Any, name: str | None = None) -> None:
     """Without a name, the tag is the stock callback's."""
     with recording.guard("Cannot write the model's graph"):
-        recording.gallery.graph(name or "keras", graphs.keras_json(operations_of(model)), graphs.frame_layers)
+        recording.gallery.graph(name or "keras", graphs.graph_def(operations_of(model)))
 
 
 def operations_of(model: Any) -> list[Operation]:
@@ -81,7 +81,8 @@ class _Builder:
         if not path and not children:
             path = self._below(path, layer)
         if path:
-            self.operations.append(Operation(path, type(layer).__name__, tuple(dict.fromkeys(inputs))))
+            sources, shape = tuple(dict.fromkeys(inputs)), _internals.output_shape(layer)
+            self.operations.append(Operation(path, type(layer).__name__, sources, shape))
         for child in children:
             self.expand(child, self._below(path, child), [])
         return [path]

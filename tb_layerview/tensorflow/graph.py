@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from tb_layerview._core import limits
 from tb_layerview._core.errors import ArgumentTypeError
-from tb_layerview._events import graphs
 from tb_layerview._record import active
 
 _LARGEST_CONSTANT = 1024
@@ -45,4 +44,4 @@ def log_graph(function: Any, *example_args: Any, name: str | None = None) -> Non
         tag = name or getattr(function, "__name__", None) or getattr(function, "name", None)
         tag = concrete.graph.name if concrete is function and name is None else tag
         data = graph.SerializeToString(deterministic=True)
-        recording.gallery.graph(str(tag or type(function).__name__), data, graphs.frame_operations)
+        recording.gallery.graph(str(tag or type(function).__name__), data)

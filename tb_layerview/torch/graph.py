@@ -27,9 +27,7 @@ def log_graph(model: Any, *example_args: Any, name: str | None = None) -> None:
         raise ArgumentTypeError(f"log_graph needs a torch.nn.Module, not {type(model).__name__}.")
     tag = type(model).__name__ if name is None else limits.check_name(name, "name")
     if recording := active.current():
-        recording.gallery.graph(
-            tag, graphs.graph_def(operations_of(model, example_args)), graphs.frame_operations
-        )
+        recording.gallery.graph(tag, graphs.graph_def(operations_of(model, example_args)))
 
 
 def operations_of(model: Any, arguments: tuple[Any, ...]) -> list[Operation]:

@@ -1,24 +1,18 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
-from google.protobuf import text_format
 from PIL import Image
-from tensorboard.plugins.projector import ProjectorConfig
 
 import tb_layerview as lv
 from tb_layerview._record.media.label_files import read_labels
+from tests.media.reading import embeddings, summaries
 
 VECTORS = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32)
 WORDS = ["café", "naïve, very", 'say "hi"', "007"]
 TABLE = {"word": WORDS, "count": ["1", "2", "3", "4"]}
-
-
-def entries(log_dir):
-    """The config's entries, each with the text of its labels."""
-    directory = log_dir / "projector"
-    config = text_format.Parse((directory / "projector_config.pbtxt").read_text(), ProjectorConfig())
-    return [
-        (e, e.metadata_path and (directory / e.metadata_path).read_text("utf-8")) for e in config.embeddings
-    ]
 
 
 def test_vectors_are_exact_and_each_label_stays_one_line(tmp_path):
@@ -26,7 +20,7 @@ def test_vectors_are_exact_and_each_label_stays_one_line(tmp_path):
         recorder.log_embeddings(
             "語/../x", VECTORS, labels=["a\tb", "c\r\nd\u2028", "", "  ", "日本語"], step=3
         )
-    ((entry, labels),) = entries(tmp_path)
+    ((entry, labels),) = embeddings(tmp_path)
     assert entry.tensor_name == "語/../x (step 3)"
     np.testing.assert_array_equal(np.loadtxt(tmp_path / "projector" / entry.tensor_path, np.float32), VECTORS)
     assert labels.splitlines() == ["a\\tb", "c\\r\\nd\\u2028", "(empty)", "␣␣", "日本語"]
@@ -36,14 +30,14 @@ def test_only_several_columns_get_a_header(tmp_path):
     with lv.Recorder(tmp_path) as recorder:
         recorder.log_embeddings("one", VECTORS[:2], {"class": np.array([7, 8])})
         recorder.log_embeddings("two", VECTORS[:2], {"class": [b"x", b"y"], "p": np.float32([0.1, 2])})
-    assert [labels for _, labels in entries(tmp_path)] == ["class\tp\nx\t0.1\ny\t2.0\n", "7\n8\n"]
+    assert [labels for _, labels in embeddings(tmp_path)] == ["class\tp\nx\t0.1\ny\t2.0\n", "7\n8\n"]
 
 
 def test_thumbnails_fill_a_square_by_rows(tmp_path):
     thumbnails = np.arange(1, 5, dtype=np.uint8)[:, None, None] * np.ones((4, 6, 6), np.uint8)
     with lv.Recorder(tmp_path) as recorder:
         recorder.log_embeddings("e", VECTORS[:4], images=thumbnails)
-    ((entry, _),) = entries(tmp_path)
+    ((entry, _),) = embeddings(tmp_path)
     sprite = np.asarray(Image.open(tmp_path / "projector" / entry.sprite.image_path))
     assert list(entry.sprite.single_image_dim) == [6, 6]
     assert sprite[::6, ::6, 0].tolist() == [[1, 2], [3, 4]]
@@ -53,7 +47,7 @@ def test_a_resumed_run_keeps_its_earlier_embeddings(tmp_path):
     for step, split in ((1, "train"), (2, "test")):
         with lv.Recorder(tmp_path, resume="always") as recorder:
             recorder.log_embeddings("e", VECTORS, step=step, split=split)
-    assert [entry.tensor_name for entry, _ in entries(tmp_path)] == ["e (test, step 2)", "e (step 1)"]
+    assert [entry.tensor_name for entry, _ in embeddings(tmp_path)] == ["e (test, step 2)", "e (step 1)"]
     assert list(lv.read_runs(tmp_path)) == ["."]
 
 
@@ -77,7 +71,7 @@ def test_non_finite_vectors_are_left_out_with_one_warning_and_a_note(tmp_path):
     with lv.Recorder(tmp_path) as recorder, pytest.warns(lv.LayerViewWarning, match="NaN or Inf") as caught:
         for step in range(3):
             recorder.log_embeddings("e", VECTORS * (np.nan if step else 1), step=step)
-    assert len(caught) == len(entries(tmp_path)) == len(lv.read_run(tmp_path).notes) == 1
+    assert len(caught) == len(embeddings(tmp_path)) == len(lv.read_run(tmp_path).notes) == 1
 
 
 @pytest.mark.parametrize(
@@ -105,7 +99,7 @@ def test_a_table_reads_the_same_however_a_spreadsheet_saved_it(text):
 
 
 @pytest.mark.parametrize(
-    "words", [["", "[UNK]", "a"], ['"', "a", '"'], ["a", " ", ""], ["a,b", "c,d", "e,f"]]
+    "words", [["", "[UNK]", "a"], ['"', "a", '"'], ["a", " ", ""], ["a,b", "c,d", "e,f"], ["a\0", "b", "cd"]]
 )
 def test_a_vocabulary_keeps_its_blank_and_odd_tokens(words):
     assert read_labels("".join(f"{word}\n" for word in words).encode(), 3, "f").columns == {"label": words}
@@ -116,7 +110,7 @@ def test_a_vocabulary_keeps_its_blank_and_odd_tokens(words):
     [
         (b"a\nb\n", "f has 2 lines for 3 vectors"),
         (b"", "f has 0 lines"),
-        (b"a\t1\nb\t2\nc\t3\n", "a header line"),
+        (b"a\t1\nb\t2\nc\t3\n", "no header line"),
         (b"a\nb\tc\nd\n", "Line 2 of f has 2 columns"),
         ("a\nb\nшипя".encode("cp1251"), "Line 3 of f is not text in UTF-8"),
     ],
@@ -124,3 +118,24 @@ def test_a_vocabulary_keeps_its_blank_and_odd_tokens(words):
 def test_a_label_file_that_does_not_fit_is_refused_with_the_cause(data, message):
     with pytest.raises(lv.LayerViewError, match=message):
         read_labels(data, 3, "f")
+
+
+def test_a_header_over_a_single_column_is_dropped_and_the_assumption_stated():
+    labels = read_labels(b"word\na\nb\n", 2, "f")
+    assert list(labels.columns.values()) == [["a", "b"]] and "taken as a header" in labels.doubt
+
+
+@pytest.mark.slow
+def test_keras_media_need_no_tensorflow(tmp_path):
+    script = """
+import sys; sys.modules["tensorflow"] = None
+import keras, numpy as np, tb_layerview as lv
+model = keras.Sequential([keras.layers.Embedding(4, 3, name="words")])
+model.compile("sgd", "mse")
+callback = lv.keras.LayerView(sys.argv[1], kinds="weights", write_images=True, embeddings_freq=1)
+model.fit(np.arange(4), np.ones((4, 3)), callbacks=[callback], verbose=0)
+"""
+    environment = {**os.environ, "KERAS_BACKEND": "jax"}
+    subprocess.run([sys.executable, "-c", script, tmp_path], env=environment, check=True)
+    assert {"keras", "words/embeddings/image"} <= set(summaries(tmp_path / "train"))
+    assert [entry.tensor_name for entry, _ in embeddings(tmp_path)] == ["words (step 1)"]

@@ -1,6 +1,7 @@
 """Each test runs on the files, and through TensorBoard's data provider under both loaders."""
 
 import contextlib
+import json
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from tensorboard.util import grpc_util
 import tb_layerview as lv
 from tb_layerview._runs.catalog import Catalog
 from tb_layerview._runs.provider_source import ProviderSource
-from tests.serving import eventually
+from tests.serving import eventually, tensorboard
 from tests.stock.conftest import BATCHES, EPOCHS
 
 pytestmark = pytest.mark.slow
@@ -191,3 +192,14 @@ def test_damage_in_a_stock_file_is_skipped_with_a_note(logs, tmp_path):
     run = lv.read_run(tmp_path)
     assert len(run.scalars("Loss/train")) == 1499
     assert noted(run, "is damaged at byte")
+
+
+def test_a_stock_log_is_served_without_activating_the_tab(logs):
+    with tensorboard(logs.root / "keras") as board:
+        eventually(lambda: board.get("histograms", run=".", path="zeta"))
+        listing = json.loads(board.fetch("data/plugins_listing"))
+        assert listing["histograms"]["enabled"] and not listing["layerview"]["enabled"]
+
+
+def test_what_a_stock_log_lacks_raises_no_false_finding(logs):
+    assert lv.diagnose(lv.read_run(logs.root / "keras")) == []

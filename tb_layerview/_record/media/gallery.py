@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tb_layerview._arrays.dispatch import adapter_of, unwrap
 from tb_layerview._core import paths, pictures
-from tb_layerview._events import images, projector
+from tb_layerview._events import graphs, images, projector
 from tb_layerview._record.companions import Companions, Submit
 from tb_layerview._record.locks import ProcessLock
 from tb_layerview._record.sink import Sink
@@ -69,15 +69,15 @@ class Gallery:
         self._submit(write, size, Rank.SNAPSHOT)
         self._companions.events(_PROJECTOR_SPLIT, bytes)
 
-    def graph(self, name: str, data: bytes, frame: Callable[[str, bytes], bytes]) -> None:
-        """The same graph is written once. Another one of that name becomes "name (2)"."""
+    def graph(self, name: str, data: bytes) -> None:
+        """`data` is a GraphDef. The same graph is written once. Another of that name gets " (2)"."""
         identity = name, hashlib.sha256(data).digest()
         with self._lock:
             if identity in self._graphs.values():
                 return
             tag = paths.unique(name, self._graphs)
             self._graphs[tag] = identity
-        self._events("train", lambda: frame(tag, data), len(data), Rank.ESSENTIAL)
+        self._events("train", lambda: graphs.frame(tag, data), len(data), Rank.ESSENTIAL)
 
     def _events(self, split: str, frames: Callable[[], bytes], size: int, rank: Rank) -> None:
         self._companions.events(self._companions.apart(split), frames, size, rank)

@@ -36,6 +36,9 @@ def read_labels(data: bytes, count: int, name: str) -> Labels:
     text = unicodedata.normalize("NFC", re.sub(r"\r*\n|\r", "\n", text)).removesuffix("\x1a")
     for rows in _readings(text, count):
         if columns := _columns(rows, count):
+            if len(columns) == 1 and len(rows) > count:
+                header = f"{name} has one line more than there are vectors; its first is taken as a header."
+                doubt = f"{doubt} {header}" if doubt else header
             return Labels(columns, doubt)
     lines = text.rstrip("\n").split("\n") if text.strip("\n") else []
     width = lines[0].count("\t") + 1 if lines else 1
@@ -44,12 +47,15 @@ def read_labels(data: bytes, count: int, name: str) -> Labels:
             raise ArgumentError(
                 f"Line {number} of {name} has {found} columns, and line 1 has {width}. {_FORM}"
             )
+    if len(lines) == count:
+        raise ArgumentError(f"{name} has {width} columns and no header line to name them.")
     raise ArgumentError(f"{name} has {len(lines):,} lines for {count:,} vectors. {_FORM}")
 
 
 def _decode(data: bytes, name: str) -> tuple[str, str | None]:
     encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data and len(data) % 2 == 0:
+    # In UTF-16 at least each line end has a zero byte.
+    if encoding == "utf-8" and 2 * data.count(0) > data.count(b"\n") + 2 and len(data) % 2 == 0:
         encoding = "utf-16-be" if data[0::2].count(0) > data[1::2].count(0) else "utf-16-le"
     try:
         return data.decode(encoding).lstrip("\ufeff"), None

@@ -190,7 +190,7 @@ def _repeats_epochs(tag: str, directory: Directory) -> bool:
 
 def _longest(tracks: Sequence[Track]) -> Series | None:
     track = max(tracks, key=lambda track: len(track.steps), default=None)
-    return track and _last_at_each_step(Series(track.steps, track.values, track.wall_times))
+    return _last_at_each_step(Series(track.steps, track.values, track.wall_times)) if track else None
 
 
 def _last_at_each_step(points: Series) -> Series:

@@ -105,4 +105,4 @@ def _magnitudes(corners: Floats, ranks: Floats) -> Magnitudes:
 
 
 def _counts(below: Floats) -> NDArray[np.int64]:
-    return np.diff(np.rint(below).astype(np.int64))
+    return np.diff(np.rint(below)).astype(np.int64)
