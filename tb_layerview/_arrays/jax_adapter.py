@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from numpy.typing import NDArray
 
 from tb_layerview._arrays import device
@@ -58,6 +59,12 @@ class JaxAdapter(Adapter):
     def native(self, value: Any) -> Any:
         # NumPy needs no compile for each new shape.
         return np.asarray(value) if self.on_host(value) and len(value.devices()) == 1 else value
+
+    def count_true(self, flags: Any, axes: tuple[int, ...]) -> NDArray[np.int64]:
+        counts = flags.sum(axes)
+        if self.is_spread(counts):
+            counts = multihost_utils.process_allgather(counts, tiled=True)
+        return np.asarray(counts, np.int64)
 
 
 class _Operations:

@@ -49,6 +49,8 @@ class TensorFlowAdapter(Adapter):
             stored = summed_rows(value) if isinstance(value, tf.IndexedSlices) else value.values
             total = int(np.prod(value.dense_shape.numpy(), dtype=np.int64))
             return [*self.pieces(stored), Zeros(total - stored.shape.num_elements())]
+        if isinstance(value, tf.distribute.DistributedValues):
+            value = value.values[0]  # Reading the whole may start a collective that no other worker joins.
         tensor = dense(value)
         size = tensor.shape.num_elements()
         if size <= device.SMALL or self.on_host(tensor):

@@ -18,7 +18,7 @@ except ImportError:
 
 _ABSENT = object()
 
-UNCOMPILED = {"_jit_compile": False}
+UNCOMPILED = {"_jit_compile": False, "_run_eagerly": True}
 """For `overriding`, to have Keras make a step function without compiling it."""
 
 

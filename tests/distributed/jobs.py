@@ -27,7 +27,7 @@ def launch(script, directory, environments):
                 root = Path(__file__).parents[2]
                 workers.append(subprocess.Popen(command, stdout=output, stderr=output, env=env, cwd=root))
         for worker, log in zip(workers, logs, strict=True):
-            assert worker.wait(400) == 0, "\n".join(each.read_text()[-3000:] for each in (log, *logs[-1:]))
+            assert worker.wait(400) == 0, log.read_text()[-4000:]
     finally:
         for worker in workers:
             worker.kill()

@@ -46,13 +46,17 @@ class Jax(base.Backend):
                 return {base.OUTPUTS: outputs, base.EXTRAS: extras}, after[0]
 
             overrides[f"{mode}_step"] = tapped
-        if around or model.steps_per_execution > 1:
-            original = base.remade(model, mode, {**overrides, "steps_per_execution": 1})
+        made = None if around or model.steps_per_execution > 1 else original
 
         def call(state: Any, batch: Any) -> tuple[Any, dict[str, Any], Any]:
+            nonlocal made
+            if made is None:
+                # Under a distribution Keras asks the variables for their layouts, and they are empty by now.
+                layouts = {"_get_state_sharding_spec": lambda: _layouts(state)}
+                made = base.remade(model, mode, {**overrides, **layouts, "steps_per_execution": 1})
             # Unlike the other two, the predict function looks its step up when it is traced.
             with _internals.overriding(model, overrides if mode == "predict" else {}):
-                outputs, state = original(state, iter([batch]))
+                outputs, state = made(state, iter([batch]))
             return *base.unbundled(outputs), state
 
         return call
@@ -95,6 +99,13 @@ class Jax(base.Backend):
 
     def await_relayed(self) -> None:
         jax.effects_barrier()
+
+
+def _layouts(state: Any) -> tuple[list[Any], ...]:
+    """Of the trainable, other, optimizer and metric variables. Only training has all four in its state."""
+    trainable, other, *rest = ([value.sharding for value in group] for group in state)
+    optimizer, metrics = [[], [], *rest][-2:]
+    return trainable, other, optimizer, metrics
 
 
 BACKEND = Jax()
