@@ -159,7 +159,7 @@ class Curves:
                 self._recording.scalars({source.name: self._latest.pop(source.name)}, number, self._split)
 
     def _window_results(self) -> dict[str, Value]:
-        values = {}
+        values: dict[str, Value] = {}
         for name in self._latest:
             source = self._sources[name]
             if source.metric not in self._states or source.metric in self._not_additive:

@@ -93,7 +93,7 @@ class Legend:
     def keyed(self, extras: list[tuple[Any, Any]]) -> dict[str, Any]:
         keyed = {}
         for meaning, tensor in extras:
-            identity = (type(meaning), meaning)
+            identity: Hashable = (type(meaning), meaning)
             if identity not in self._keys:
                 self._keys[identity] = f"{len(self._keys):07d}"
                 self._meanings[self._keys[identity]] = meaning

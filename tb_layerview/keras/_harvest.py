@@ -127,6 +127,6 @@ class Harvest:
 
     def logged(self, captured: Sequence[Captured]) -> Entries:
         for number, entry in enumerate(captured):
-            named = {**entry.values, **({} if entry.step is None else {None: entry.step})}
-            for name, value in named.items():
+            step = [] if entry.step is None else [(None, entry.step)]
+            for name, value in [*entry.values.items(), *step]:
                 yield _extras.Logged(number, entry.kind, entry.split, name), ops.convert_to_tensor(value)

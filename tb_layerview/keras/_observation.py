@@ -46,7 +46,7 @@ class Observation:
         self._backend = _backends.current()
         known = _recorded.setdefault(model, {}).get(settings.log_dir)
         iterations = _facts.iterations(model)
-        evidence = resuming.Evidence(known and (known.run, known.step), iterations, epoch or 0)
+        evidence = resuming.Evidence((known.run, known.step) if known else None, iterations, epoch or 0)
         request = resuming.Request("auto", None) if known and not self._fitting else settings.request
         start = replace(resuming.decide(settings.log_dir, request, evidence), supersedes=self._fitting)
         schedule = Schedule(settings.frequency, settings.overhead)

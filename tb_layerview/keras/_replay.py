@@ -35,7 +35,7 @@ def metric_extras(taps: Taps, logs: Any, reach: Reach, *, states: bool) -> Itera
     for update in taps.updates:
         updates.setdefault(id(update.metric), []).append(update)
 
-    done = set()
+    done: set[str] = set()
     for number, calls in updates.items():
         metric = calls[0].metric
         with attempt():  # The metric is then labelled as having no batch values.

@@ -14,7 +14,9 @@ pytestmark = pytest.mark.slow
 
 _ALONE = """
 import sys
-sys.modules.update(dict.fromkeys({hidden}))
+from importlib.machinery import PathFinder
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *more: None if name in {hidden} else find(name, *more)
 from tests.keras.models import fit, mlp
 print(fit(mlp(), sys.argv[1]).histogram_paths(kind="activations"))
 """
@@ -42,7 +44,8 @@ def test_the_model_exports_in_mid_run_as_it_would_unwatched(tmp_path):
                 import tensorflow as tf
 
                 self.model.export(tmp_path / "exported", verbose=False)
-                exported.append(tf.saved_model.load(tmp_path / "exported").serve)
+                loaded = tf.saved_model.load(tmp_path / "exported")
+                exported.append(lambda x: loaded.serve(x).numpy())
             if batch == 2:
                 outputs.append(
                     keras.ops.convert_to_numpy(exported[0](keras.ops.array(x) if BACKEND == "torch" else x))
