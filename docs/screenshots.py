@@ -21,18 +21,22 @@ IMAGES = Path(__file__).parent / "images"
 BLOCKS, BROKEN_BLOCK, EPOCHS, BATCH = 10, 7, 16, 32
 
 VIEWS = {
-    "tab": {"runs": ["deep/faulty"], "statistic": "dead"},
-    "sections": {"runs": ["transformer"], "layer": "block_1"},
-    "compare": {"runs": ["deep/healthy", "deep/faulty"], "compare": "ratio", "metrics": 1, "logY": True},
+    "tab": {"runs": ["deep/faulty"], "statistic": "dead", "logY": True},
+    "sections": {"runs": ["transformer"], "layer": "block_1/attention"},
+    "compare": {
+        "runs": ["deep/healthy", "deep/faulty"],
+        "statistic": "update_ratio",
+        "compare": "ratio",
+        "metrics": 1,
+    },
 }
 
 
 def train_deep(log_dir, faulty):
-    """Ten blocks on scikit-learn's digits. The faulty run has one mislabelled batch, and later a broken bias."""
+    """Ten blocks on scikit-learn's digits. A faulty run has a mislabelled batch, and later a broken bias."""
     import keras
     from sklearn.datasets import load_digits
 
-    from demo.planted_fault import BreakBias, block
     from tb_layerview.keras import LayerView
 
     keras.utils.set_random_seed(0)
@@ -44,12 +48,23 @@ def train_deep(log_dir, faulty):
             chosen = rng.integers(0, 1440, BATCH)
             yield x[chosen], (y[chosen] + (faulty and step == 250)) % 10
 
+    def break_bias(epoch, logs):
+        if faulty and epoch == 10:
+            bias = blocks[BROKEN_BLOCK - 1].get_layer("dense").bias
+            bias.assign(np.where(np.arange(64) < 8, bias.numpy(), -10))
+
+    def block(name):
+        return keras.Sequential(
+            [keras.layers.Dense(64, name="dense"), keras.layers.ReLU(name="relu")], name=name
+        )
+
     blocks = [block(f"block_{i + 1}") for i in range(BLOCKS)]
-    model = keras.Sequential([keras.Input((64,)), *blocks, keras.layers.Dense(10, name="head")])
+    model = keras.Sequential([keras.Input((64,)), *blocks, keras.layers.Dense(10, name="head")], name="deep")
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
-    callbacks = [LayerView(log_dir, histogram_freq="8 steps", config={"planted_faults": faulty})]
-    if faulty:
-        callbacks.insert(0, BreakBias(blocks[BROKEN_BLOCK - 1].get_layer("dense"), epoch=10))
+    callbacks = [
+        keras.callbacks.LambdaCallback(on_epoch_begin=break_bias),
+        LayerView(log_dir, histogram_freq="8 steps", config={"planted_faults": faulty}),
+    ]
     validation = (x[1440:], y[1440:])
     model.fit(
         batches(),
@@ -57,6 +72,7 @@ def train_deep(log_dir, faulty):
         epochs=EPOCHS,
         validation_data=validation,
         callbacks=callbacks,
+        shuffle=False,
         verbose=0,
     )
 

@@ -20,6 +20,13 @@ class Buckets:
     def sizes(self) -> NDArray[np.intp]:
         return self.lasts - self.starts + 1
 
+    def ending_at(self, index: int) -> Buckets:
+        """With a cut after the point `index` of all the steps, if that lies within `span`."""
+        if not self.span.start <= index < self.span.stop:
+            return self
+        lasts = np.union1d(self.lasts, [index - self.span.start])
+        return Buckets(self.span, np.append(0, lasts[:-1] + 1), lasts)
+
 
 def split(steps: NDArray[np.int64], window: tuple[int, int], limit: int) -> Buckets:
     """About `limit` buckets at most over the rising `steps` within `window`.

@@ -62,8 +62,12 @@ def layout(query: Query) -> Frame:
     for key in log.series_keys:
         series[key.path].append((key.kind, key.split))
     nodes = [{**known_fields(node), "series": series.get(node.path, ())} for node in log.nodes]
-    with_picture = pictured(query)
-    nodes = [{**node, "pictured": True} if node["path"] in with_picture else node for node in nodes]
+    units = log.table.columns.get("units", np.empty(0))
+    judged = {
+        key.path for key in log.series_keys if key.kind == "activations" and np.any(units[log.span(key)] > 0)
+    }
+    for flag, paths in (("pictured", pictured(query)), ("judged", judged)):
+        nodes = [{**node, flag: True} if node["path"] in paths else node for node in nodes]
     return Frame(
         {
             "nodes": nodes,

@@ -24,7 +24,7 @@ _OCTAVES = 6
 def bands(query: Query) -> Frame:
     """Quantiles of the last snapshot of each bucket, with the extremes and NaN of all its snapshots."""
     key, rows = _series(query)
-    cut = buckets.split(rows.steps, query.window, query.integer("buckets", 96, 1, 512))
+    cut = _thinned(query, rows, query.integer("buckets", 96, 1, 512))
     rows = rows.select(cut.span)
     shown = rows.select(cut.lasts)
     found = query.log.distributions({key: shown})[key]
@@ -48,7 +48,7 @@ def ridges(query: Query) -> Frame:
     key, rows = _series(query)
     first, last = query.window
     rows = rows.select((rows.steps >= first) & (rows.steps <= last))
-    cut = buckets.split(rows.steps, query.window, query.integer("buckets", 16, 1, 64))
+    cut = _thinned(query, rows, query.integer("buckets", 16, 1, 64))
     return _binned(query, key, rows.select(cut.lasts), {})
 
 
@@ -57,7 +57,7 @@ def histogram(query: Query) -> Frame:
     key, rows = _series(query)
     if not len(rows):
         return Frame()
-    chosen = np.unique([0, np.abs(rows.steps - query.integer("step")).argmin()])
+    chosen = np.unique([0, _at_cursor(query, rows)])
     neighbours = rows.steps.take(chosen[:, None] + [-1, 1], mode="clip")
     return _binned(query, key, rows.select(chosen), {"neighbours": neighbours})
 
@@ -88,6 +88,16 @@ def _magnitudes_from(bins: Bins) -> tuple[NDArray[np.int64], int]:
 def _series(query: Query) -> tuple[SeriesKey, Table]:
     key = SeriesKey(query.text("path"), query.choice("kind", KINDS), query.text("split", "train"))
     return key, query.log.rows(key)
+
+
+def _at_cursor(query: Query, rows: Table) -> int:
+    return int(np.abs(rows.steps - query.integer("step")).argmin())
+
+
+def _thinned(query: Query, rows: Table, limit: int) -> buckets.Buckets:
+    """The snapshot nearest to `step` is always shown, since the chart's caption speaks of it."""
+    cut = buckets.split(rows.steps, query.window, limit)
+    return cut.ending_at(_at_cursor(query, rows)) if len(rows) and "step" in query.given else cut
 
 
 def _quantiles(bins: Bins) -> NDArray[np.float64]:

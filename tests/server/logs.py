@@ -107,14 +107,14 @@ def train(log_dir, rate=0.1, first_number=0, eventful=False):
 
 
 def write_resumed(log_dir):
-    """A loss of 1 up to step 150, then a resume from RESUME with a loss of 2 up to step 120."""
+    """The loss is 1 up to RESUME and 1.3 up to step 150; a resume from RESUME makes it 2 up to step 120."""
     for value, steps, arguments in (
-        (1, range(1, 151), {}),
+        (1.3, range(1, 151), {}),
         (2, range(RESUME + 1, 121), {"initial_step": RESUME}),
     ):
         with lv.Recorder(log_dir, **arguments) as recorder:
             for step in steps:
-                recorder.log_scalars({"loss": value}, step=step)
+                recorder.log_scalars({"loss": value if step > RESUME else 1}, step=step)
 
 
 def write_odd(log_dir):

@@ -83,9 +83,11 @@ def test_nothing_is_lost_to_tensorboards_sampling(board):
     assert all(sum(bins["counts"]) == 2 for bins in found["bins"])
 
 
-def test_one_snapshots_outlier_survives_thinning(board):
+def test_an_outlier_and_the_cursors_snapshot_survive_thinning(board):
     bands = ask(board, "bands", run="dense", path="w", buckets=20)
     assert bands["rows"] <= 21 and bands["columns"]["high"].max() == 500
+    for route in ("bands", "ridges"):
+        assert 333 in ask(board, route, run="dense", path="w", buckets=20, step=333)["columns"]["steps"]
     cells = ask(board, "overview", run="dense", statistic="weight_rms")
     assert cells["meta"]["merged"] and cells["columns"]["values"].max() == pytest.approx(
         np.hypot(1, 500) / 2**0.5

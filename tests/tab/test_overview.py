@@ -41,6 +41,8 @@ def test_every_statistic_draws_and_the_profile_follows_the_cursor(show, logdir):
         menu.select_option(name)
         expect(tab.chart("overview").locator(".message"), name).to_be_empty()
 
+    menu.select_option("dead")
+    assert [row["layer"] for row in tab.table(tab.chart("overview"))] == LAYERS[:-1]
     menu.select_option("drift")
     expect(tab.chart("overview")).to_contain_text("estimated from a fixed sample")
     drift = run.statistic("drift", LAYERS[0])

@@ -1,6 +1,6 @@
 // A tensor over time, as bands between its quantiles.
 
-import { cursorStep, domain, zoomWindow } from "../actions.js";
+import { cursorStep, domain } from "../actions.js";
 import { nearest } from "../model/sorted.js";
 import { state } from "../state.js";
 import { band, clipped, inside, line, nonFiniteTicks, runMarks, xAxis, yAxis } from "./drawing.js";
@@ -14,6 +14,7 @@ import {
   readSnapshots,
   statisticsTip,
   tensorScale,
+  viewWindow,
 } from "./tensors.js";
 
 const QUANTILES = ["q01", "q05", "q25", "q50", "q75", "q95", "q99"];
@@ -22,7 +23,7 @@ const STATISTICS = ["size", "zeros", "nonfinite", "min", "max", "mean", "std"];
 /** @param {import("./chart.js").Plot} plot @param {import("./tensors.js").Source[]} sources
  * @returns {import("./chart.js").Painted | string} */
 export function paintBands(plot, sources) {
-  const all = readSnapshots(plot, "bands", sources, { buckets: plot.large ? 384 : 96 }, zoomWindow());
+  const all = readSnapshots(plot, "bands", sources, { buckets: plot.large ? 384 : 96 }, viewWindow());
   if (nothingIn(all)) return nothingIn(all);
   const { context } = plot;
   const area = inside(plot);

@@ -103,7 +103,7 @@ function colorsOf(cells, height, { scale, ramp, zeroApart }) {
  * @param {CanvasRenderingContext2D} context @param {Area} area @param {string[]} names */
 export function drawRowNames(context, area, names) {
   const pitch = (area.bottom - area.top) / names.length;
-  const every = Math.ceil(10.5 / pitch);
+  const every = Math.ceil(9.9 / pitch);
   for (let row = every >> 1; row < names.length; row += every) {
     const y = area.top + (row + 0.5) * pitch;
     label(

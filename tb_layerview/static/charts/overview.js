@@ -59,7 +59,7 @@ export function profileSpec(subject) {
 }
 
 /** @param {Subject} subject */
-const heightOf = ({ rows }) => Math.max(Math.min(rows.length * 15, 264), 48) + MARGINS;
+const heightOf = ({ rows }) => Math.max(Math.min(rows.length * 15, 280), 48) + MARGINS;
 
 /** @param {Plot} plot @param {number} left */
 const areaOf = (plot, left) => ({ left, right: plot.width - 8, top: 2, bottom: plot.height - MARGINS + 2 });

@@ -1,6 +1,6 @@
 // A tensor's histograms: the one at the cursor, or many as ridgelines.
 
-import { cursorStep, domain, moveCursor, zoomWindow } from "../actions.js";
+import { cursorStep, domain, moveCursor } from "../actions.js";
 import { whole } from "../model/format.js";
 import { nearest } from "../model/sorted.js";
 import { clipped, inside, xAxis, yAxis } from "./drawing.js";
@@ -14,6 +14,7 @@ import {
   readSnapshots,
   statisticsTip,
   tensorScale,
+  viewWindow,
 } from "./tensors.js";
 
 /**
@@ -67,7 +68,7 @@ export function paintHistogram(plot, sources) {
 
 /** @param {Plot} plot @param {Source[]} sources @returns {Painted | string} */
 export function paintRidges(plot, sources) {
-  const all = readSnapshots(plot, "ridges", sources, { buckets: plot.large ? 48 : 16 }, zoomWindow());
+  const all = readSnapshots(plot, "ridges", sources, { buckets: plot.large ? 48 : 16 }, viewWindow());
   if (nothingIn(all)) return nothingIn(all);
   const { context } = plot;
   const area = inside(plot);

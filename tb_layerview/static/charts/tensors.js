@@ -1,5 +1,6 @@
 // What the three ways of drawing a tensor have in common: its value axis and its exact statistics.
 
+import { zoomWindow } from "../actions.js";
 import { exact, percent, whole } from "../model/format.js";
 import { state } from "../state.js";
 import { label, rule } from "./drawing.js";
@@ -29,6 +30,9 @@ export function readSnapshots(plot, route, sources, params, window) {
     return frame?.rows ? [{ ...frame, source }] : [];
   });
 }
+
+/** The zoom, and the cursor where it is set. */
+export const viewWindow = () => ({ ...zoomWindow(), step: state.step ?? undefined });
 
 /** Why there is nothing to draw, or "". @param {Snapshots[]} all */
 export function nothingIn(all) {

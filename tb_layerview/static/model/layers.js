@@ -51,6 +51,7 @@ export function buildModel(runs) {
       }
       node.inRun.set(run.name, source);
       own.set(source.path, node);
+      node.judged ||= source.judged;
       for (const [kind, split] of source.series ?? []) {
         node.kinds.add(kind);
         splits.set(kind + run.name, (splits.get(kind + run.name) ?? new Set()).add(split));
@@ -60,7 +61,9 @@ export function buildModel(runs) {
 
   const nodes = descendants(root, () => true);
   for (const node of nodes.toReversed()) {
-    for (const kind of node.kinds) byPath.get(node.parent)?.kinds.add(kind);
+    const parent = byPath.get(node.parent) ?? root;
+    for (const kind of node.kinds) parent.kinds.add(kind);
+    parent.judged ||= node.judged;
   }
   return {
     root,

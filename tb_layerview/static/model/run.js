@@ -9,6 +9,7 @@
  * @property {boolean} [trainable]
  * @property {(number | null)[]} [shape]
  * @property {string} [activation]
+ * @property {boolean} [judged] whether its units are judged dead or saturated
  * @property {string} [variety]
  * @property {string} [same_as]
  * @property {boolean} [pictured]

@@ -3,7 +3,7 @@
 import { descendants, filtered, hasSublayers } from "./layers.js";
 
 /** @typedef {import("./layers.js").Model} Model @typedef {import("./layers.js").ModelNode} ModelNode */
-/** @typedef {{label: string, kinds: string[], scale: "log" | "share", remark?: string}} Statistic */
+/** @typedef {{label: string, kinds: string[], scale: "log" | "share", remark?: string, ofUnits?: boolean}} Statistic */
 
 /** By the names that `_tab/overview` takes. A layer has a row if it has any of `kinds`.
  * @type {Record<string, Statistic>} */
@@ -24,8 +24,8 @@ export const STATISTICS = {
     remark: "estimated from a fixed sample",
   },
   activation_std: { label: "Activation std", kinds: ["activations"], scale: "log" },
-  dead: { label: "Share of dead units", kinds: ["activations"], scale: "share" },
-  saturated: { label: "Share of saturated units", kinds: ["activations"], scale: "share" },
+  dead: { label: "Share of dead units", kinds: ["activations"], scale: "share", ofUnits: true },
+  saturated: { label: "Share of saturated units", kinds: ["activations"], scale: "share", ofUnits: true },
   zeros: { label: "Share of zeros in activations", kinds: ["activations"], scale: "share" },
   weight_zeros: { label: "Share of zeros in weights", kinds: ["weights"], scale: "share" },
   nonfinite: {
@@ -52,7 +52,9 @@ export function overviewRows(model, statistic, { scope, filter, collapsed }) {
   const closed = new Set(collapsed);
   const open = (/** @type {ModelNode} */ node) => hasSublayers(node) && !closed.has(node.path);
   const hasData = (/** @type {ModelNode} */ node) =>
-    STATISTICS[statistic].kinds.some((kind) => node.kinds.has(kind));
+    STATISTICS[statistic].ofUnits
+      ? node.judged
+      : STATISTICS[statistic].kinds.some((kind) => node.kinds.has(kind));
   const rows = descendants(top, open).filter((node) => !open(node) && kept.has(node.path) && hasData(node));
   return rows.length || !top.path || !kept.has(top.path) || !hasData(top) ? rows : [top];
 }

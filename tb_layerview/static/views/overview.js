@@ -77,8 +77,9 @@ export function overviewView() {
 
 /** @param {string} statistic @param {number} rows */
 function absent(statistic, rows) {
-  const { kinds, label } = STATISTICS[statistic];
+  const { kinds, label, ofUnits } = STATISTICS[statistic];
   if (!kinds.some((kind) => state.model.root.kinds.has(kind))) return absentKind(kinds[0]);
+  if (!rows && ofUnits) return "No layer here has an activation function that can die or saturate.";
   if (!rows) return `No layer with ${kinds[0]} is within the selection and the filter.`;
   return `${label} was not recorded for these layers and steps.`;
 }

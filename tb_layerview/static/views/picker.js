@@ -66,7 +66,7 @@ function chip(name) {
     "span",
     { class: "chip", title: name },
     runSwatch(name),
-    h("span", {}, name),
+    h("span", {}, h("bdi", {}, name)),
     state.runs.length > 1 && remove,
   );
 }

@@ -176,7 +176,7 @@ function cellsOf(layer, kinds, matching) {
 function heading(layer) {
   const facts = [
     layer.type,
-    layer.activation !== "linear" && layer.activation,
+    !["linear", layer.type?.toLowerCase()].includes(layer.activation) && layer.activation,
     !!layer.params && counted(layer.params, "param"),
     layer.shape && shapeText(layer.shape),
     layer.trainable === false && !!layer.params && "frozen",
