@@ -52,7 +52,7 @@ setup(
     package_dir={"tb_layerview._demo": "demo"},
     package_data={"tb_layerview": ["py.typed", "static/*", "static/*/*"]},
     include_package_data=False,
-    install_requires=["tensorboard>=2.16.2", "werkzeug>=2.2", "numpy>=1.26", "google-crc32c>=1.5"],
+    install_requires=["tensorboard>=2.16.2", "werkzeug>=2.2", "numpy>=1.26", "google-crc32c>=1.5", "pillow"],
     extras_require=EXTRAS,
     entry_points={
         "tensorboard_plugins": ["layerview = tb_layerview.plugin:LayerViewLoader"],

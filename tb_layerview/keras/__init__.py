@@ -1,7 +1,7 @@
 """Recording Keras 3 models, on any backend."""
 
 from tb_layerview.keras._callback import LayerView
+from tb_layerview.keras._graph import log_graph
 from tb_layerview.keras._log_weights import log_weights
-from tb_layerview.keras.graph import log_graph
 
 __all__ = ["LayerView", "log_graph", "log_weights"]

@@ -16,12 +16,12 @@ from tb_layerview._record.recording import check_writable
 from tb_layerview._runs import reading
 from tb_layerview.keras import _backends
 from tb_layerview.keras._caller import Caller
+from tb_layerview.keras._embeddings import Embeddings
 from tb_layerview.keras._observation import Observation
 from tb_layerview.keras._settings import Settings, parse_update_freq
 from tb_layerview.keras._stand_in import StandIn
 from tb_layerview.keras._stepper import Stepper
-from tb_layerview.keras.embeddings import Embeddings
-from tb_layerview.keras.walk import check_model
+from tb_layerview.keras._walk import check_model
 
 _Logs = Mapping[str, Any] | None
 _unfinished: set[Observation] = set()

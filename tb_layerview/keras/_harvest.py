@@ -16,7 +16,7 @@ from tb_layerview.keras import _extras, _internals
 from tb_layerview.keras._backends.base import Backend
 from tb_layerview.keras._replay import flat_logs
 from tb_layerview.keras._taps import Taps
-from tb_layerview.keras.walk import Anatomy
+from tb_layerview.keras._walk import Anatomy
 
 Entries = Iterator[tuple[Any, Any]]
 

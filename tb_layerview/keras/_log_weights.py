@@ -11,7 +11,7 @@ from tb_layerview._core import limits, paths
 from tb_layerview._core.errors import ArgumentError, ArgumentTypeError
 from tb_layerview._record import active, recorder, staging
 from tb_layerview._record.ambient import untraced
-from tb_layerview.keras.walk import Anatomy, check_model, walk
+from tb_layerview.keras._walk import Anatomy, check_model, walk
 
 
 @untraced

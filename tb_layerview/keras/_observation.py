@@ -23,7 +23,7 @@ from tb_layerview.keras._standard import Standard
 from tb_layerview.keras._stepper import FULL, TAPPED_KINDS, Step, Stepper, Whole
 from tb_layerview.keras._summaries import Relay
 from tb_layerview.keras._training import Training
-from tb_layerview.keras.walk import Anatomy, walk
+from tb_layerview.keras._walk import Anatomy, walk
 
 
 @dataclass

@@ -17,7 +17,7 @@ from tb_layerview._record.recording import Recording
 from tb_layerview.keras import _extras
 from tb_layerview.keras._backends.base import Backend
 from tb_layerview.keras._stepper import Step
-from tb_layerview.keras.walk import Anatomy, unit_axis
+from tb_layerview.keras._walk import Anatomy, unit_axis
 
 
 class Snapshots:

@@ -12,7 +12,7 @@ from tb_layerview._events.storage import locate
 from tb_layerview._record import points
 from tb_layerview._record.recording import Recording
 from tb_layerview.keras._caller import Caller
-from tb_layerview.keras.graph import write_graph
+from tb_layerview.keras._graph import write_graph
 
 
 class Standard:

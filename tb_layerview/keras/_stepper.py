@@ -18,7 +18,7 @@ from tb_layerview.keras._backends.base import Around, Backend, StepFunction
 from tb_layerview.keras._extras import Extras, Legend
 from tb_layerview.keras._harvest import Harvest, numeric_outputs
 from tb_layerview.keras._taps import Taps
-from tb_layerview.keras.walk import Anatomy, is_recurrent
+from tb_layerview.keras._walk import Anatomy, is_recurrent
 
 PLAIN, LIGHT, FULL = "plain", "light", "full"
 TAPPED_KINDS = ("gradients", "activations")

@@ -1,5 +1,5 @@
 """For TensorFlow loops."""
 
-from tb_layerview.tensorflow.graph import log_graph
+from tb_layerview.tensorflow._graph import log_graph
 
 __all__ = ["log_graph"]

@@ -16,7 +16,7 @@ from tb_layerview._record.media.embeddings import embedding_of
 from tb_layerview._record.media.label_files import Labels, read_labels
 from tb_layerview._record.recording import Recording
 from tb_layerview.keras import _internals
-from tb_layerview.keras.walk import walk
+from tb_layerview.keras._walk import walk
 
 _EVERY_LAYER = None
 
