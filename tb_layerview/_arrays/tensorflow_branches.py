@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 _kept: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 """A function refers to its variables weakly."""
@@ -28,9 +29,12 @@ def carry(
     inside = {name: value for name, value in values.items() if getattr(value, "graph", None) is not graph}
     if not all(value.shape.is_fully_defined() for value in inside.values()):
         return None
+    # Unlike tf.Variable, this class may be used in a function's later traces too.
     with tf.init_scope():
-        at = tf.Variable(not_taken, dtype=tf.int64, trainable=False)
-        boxes = {name: tf.Variable(tf.zeros(x.shape, x.dtype), trainable=False) for name, x in inside.items()}
+        at = ResourceVariable(not_taken, dtype=tf.int64, trainable=False)
+        boxes = {
+            name: ResourceVariable(tf.zeros(x.shape, x.dtype), trainable=False) for name, x in inside.items()
+        }
     _kept.setdefault(graph, []).extend([at, *boxes.values()])
     at.assign(tf.reshape(tf.cast(step, tf.int64), ()) if tf.is_tensor(step) else step)
     for name, box in boxes.items():

@@ -61,9 +61,8 @@ def tally_sorted(ordered: NDArray[Any], edges: NDArray[Any]) -> Tally:
     ranks = ordered.searchsorted(LANDMARKS[ordered.dtype])
     if _SUBNORMAL == 0:
         # The threads of TensorFlow and XLA read subnormals as zero, and so the landmarks next to it.
-        np.maximum(
-            ranks[MAGNITUDE_BINS + 1 :], ordered.searchsorted(0, "right"), out=ranks[MAGNITUDE_BINS + 1 :]
-        )
+        positive = ranks[MAGNITUDE_BINS + 1 :]
+        np.maximum(positive, ordered.searchsorted(0, "right"), out=positive)
     finite = ordered[ranks[0] : ranks[-1]]
     return Tally(len(ordered), _moments(finite), finite.searchsorted(edges), ranks[1:] - ranks[:-1], finite)
 

@@ -19,12 +19,15 @@ _R = TypeVar("_R")
 def untraced(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Keeps AutoGraph from rewriting `function`, and torch.compile from tracing it."""
 
+    disabled: Callable[_P, _R] | None = None
+
     @functools.wraps(function)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if "torch._dynamo" in sys.modules and (compiler := sys.modules["torch"].compiler).is_compiling():
-            result: _R = compiler.disable(function)(*args, **kwargs)
-            return result
-        return function(*args, **kwargs)
+        nonlocal disabled
+        # Also when nothing is being traced: after a graph break, each new frame would be.
+        if disabled is None and "torch._dynamo" in sys.modules:
+            disabled = sys.modules["torch"].compiler.disable(function)
+        return (disabled or function)(*args, **kwargs)
 
     # What tf.autograph.experimental.do_not_convert sets; TensorFlow may not be installed.
     wrapper.autograph_info__ = None  # type: ignore[attr-defined]

@@ -15,6 +15,7 @@ from tb_layerview._core import paths
 from tb_layerview.torch import _internals
 
 _MOST_SUMS = 4096
+_STRETCH = 2**20
 
 
 def to_host(numbers: Sequence[Any]) -> NDArray[np.float64]:
@@ -31,7 +32,7 @@ def layer_norms(gradients: Mapping[str, Any]) -> tuple[list[str], NDArray[np.flo
     if not gradients:
         return [], np.empty(0)
     tensors = [_plain(gradient) for gradient in gradients.values()]
-    norms = to_host(_internals.norms(tensors))
+    norms = to_host(_internals.norms([_condensed(tensor) for tensor in tensors]))
     for i in np.flatnonzero(np.isinf(norms)):
         # The squares of finite values may have overflowed.
         peak = tensors[i].abs().max()
@@ -41,6 +42,13 @@ def layer_norms(gradients: Mapping[str, Any]) -> tuple[list[str], NDArray[np.flo
         layer = paths.parent(path)
         layers[layer] = math.hypot(layers.get(layer, 0.0), norm)
     return list(layers), np.array(list(layers.values()))
+
+
+def _condensed(tensor: Any) -> Any:
+    """A tensor of the same norm. On a CPU, that of 38M float32 in one go is off by 0.3%."""
+    if tensor.numel() <= _STRETCH or not tensor.is_cpu:
+        return tensor
+    return torch.stack(_internals.norms(tensor.reshape(-1).split(_STRETCH)))
 
 
 def _plain(gradient: Any) -> Any:

@@ -11,6 +11,7 @@ from tests.keras.models import BACKEND, BATCH, MODES, RATE, Trainer, data, fit, 
 
 pytestmark = pytest.mark.slow
 modes = pytest.mark.parametrize("mode", MODES)
+one_mode = pytest.mark.parametrize("mode", [{"tensorflow": "xla", "jax": "jit", "torch": "eager"}[BACKEND]])
 MEANS = data()[0].reshape(6, -1).mean(1)
 
 
@@ -51,7 +52,7 @@ def test_a_layer_logs_at_its_batchs_step_and_follows_the_schedule(tmp_path, mode
     assert inputs.mean == pytest.approx(MEANS[1::2], abs=1e-4)
 
 
-@pytest.mark.parametrize("mode", list(MODES)[-1:])
+@one_mode
 def test_due_knows_of_epochs_and_needs_no_tapped_kind(tmp_path, mode):
     model = probed(log_mean_and_inputs, mode)
     run = fit(model, tmp_path, histogram_freq="epoch", kinds=["weights"], fitting={"epochs": 2})
@@ -64,7 +65,7 @@ class Logging(Trainer):
         return super().logs(y, prediction)
 
 
-@pytest.mark.parametrize("mode", list(MODES)[-1:])
+@one_mode
 def test_a_train_step_logs_at_a_step_of_its_own(tmp_path, mode):
     series = fit(trainer(Logging, **MODES[mode]), tmp_path, histogram_freq="3 steps").scalars("own/target")
     assert series.steps.tolist() == list(range(101, 107))
@@ -73,7 +74,7 @@ def test_a_train_step_logs_at_a_step_of_its_own(tmp_path, mode):
 
 def test_log_weights_gives_the_tree_weights_and_gradients(tmp_path):
     model = mlp()
-    gradients = [ops.ones_like(v) * i for i, v in enumerate(model.trainable_variables)]
+    gradients = [ops.ones(v.shape) * i for i, v in enumerate(model.trainable_variables)]
     log_weights(model)
     with lv.Recorder(tmp_path) as rec:
         rec.step = 3

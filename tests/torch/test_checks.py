@@ -7,6 +7,7 @@ from torch import nn
 import tb_layerview as lv
 from tb_layerview._core.marks import NonFinite, Spike
 from tb_layerview.torch import watch
+from tb_layerview.torch._checks import layer_norms
 from tests.torch.loops import batch, marks_in, sgd
 
 pytestmark = pytest.mark.slow
@@ -97,3 +98,11 @@ def test_a_spike_is_kept_and_the_next_step_gets_a_snapshot(tmp_path, cause):
     (spike,) = marks_in(tmp_path, Spike)
     assert (spike.step, spike.cause, set(spike.paths)) == (20, cause, {"first", "second", "last"})
     assert lv.read_run(tmp_path).histograms("last", kind="activations").steps.tolist() == [21]
+
+
+def test_norms_of_large_tensors_and_of_large_values_are_right():
+    large = torch.randn(2**24, generator=torch.Generator().manual_seed(0))
+    gradients = {"a/weight": large, "b/weight": torch.tensor([3e30]), "b/bias": torch.tensor([4e30])}
+    layers, norms = layer_norms(gradients)
+    assert layers == ["a", "b"]
+    assert norms == pytest.approx([large.double().norm().item(), 5e30], rel=5e-5)
