@@ -150,9 +150,8 @@ def memory(directory, args):
     scale = 100 if args.quick else 1
     for size, stock in [(10**7, False), (10**8, False), (10**7, True)]:
         extra = alone(extra_memory, size // scale, stock)
-        print(
-            f"  {'stock Keras' if stock else 'tb-layerview':<14}{size // scale:>12,} elements {extra / 1e6:8.1f} MB"
-        )
+        who = "stock Keras" if stock else "tb-layerview"
+        print(f"  {who:<14}{size // scale:>12,} elements {extra / 1e6:8.1f} MB")
     print("The recording process:", alone(memory_over_steps, 10**6 // scale))
 
 

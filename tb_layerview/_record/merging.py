@@ -39,7 +39,9 @@ def histograms(
 def norms(team: Team, own: Sequence[float]) -> list[float] | None:
     """For the chief, the L2 norms over all workers' shards."""
     gathered = team.gather("norms", _pack(list(own)))
-    return gathered and [math.hypot(*parts) for parts in zip(*map(_unpack, gathered), strict=True)]
+    if gathered is None:
+        return None
+    return [math.hypot(*parts) for parts in zip(*map(_unpack, gathered), strict=True)]
 
 
 def _merged(
@@ -72,13 +74,13 @@ def _merged(
     summarized = list(map(_unpack, team.gather(f"{kind}.tallies", _pack(summaries)) or ()))
     for path in plans if summarized else ():
         with guard(failure, path):
-            tallies, moved = zip(*(each[path] for each in summarized if path in each), strict=True)
+            tallies, parts = zip(*(each[path] for each in summarized if path in each), strict=True)
             total, size = tally.merge([_tally(*each) for each in tallies]), math.prod(values[path].shape)
             if total.size != size:
                 raise ValueError(f"the workers' shards hold {total.size:,} of its {size:,} elements")
             found[path] = histogram.finish(total, plans[path][0])
             if origins:
-                distance = origins.distance(path, np.concatenate(moved, dtype=np.float64), size)
+                distance = origins.distance(path, np.concatenate(parts, dtype=np.float64), size)
                 found[path] = measure.with_statistics(found[path], drift=distance)
     return found
 

@@ -75,7 +75,7 @@ class Recording:
         self.schedule = schedule
         self.write_images = write_images
         job = workers.job()
-        self.team = job and Team(job, lambda reason: self._complain(reason, "workers"))
+        self.team = Team(job, lambda reason: self._complain(reason, "workers")) if job else None
         self.writes = job is None or job.rank == 0
         """False on all workers of a distributed job but the first; they write nothing."""
         self.closed = False
@@ -201,7 +201,10 @@ class Recording:
             self.scalar_names.update(values)
         if self.writes and values:
             row = Row(step, wall_time or time.time(), split, view, values)
-            self._writer.put(row, 200 + 100 * len(values), Rank.SCALAR, step, urgent=first)
+            vectors = sum(
+                getattr(value, "nbytes", 0) for value in values.values() if type(value) is not float
+            )
+            self._writer.put(row, 200 + 100 * len(values) + vectors, Rank.SCALAR, step, urgent=first)
 
     def tensors(self, values: Mapping[str, Any], kind: str, step: int, split: str = "train") -> None:
         """Summarizes the tensors, which are by path, before it returns."""

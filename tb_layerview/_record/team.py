@@ -6,6 +6,7 @@ does not take part then costs the others a bounded wait, and cannot hang or diso
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import os
@@ -82,7 +83,8 @@ class Team:
         key = self._round(topic)
         if self.rank:
             return self._try(lambda: self._take(f"{key}.{self.rank}", 0))
-        self._try(lambda: [self._store.put(f"{self._prefix}{key}.{r}", message) for r in range(1, self.size)])
+        for rank in range(1, self.size):
+            self._try(functools.partial(self._store.put, f"{self._prefix}{key}.{rank}", message))
         return message if self.together else None
 
     def leave(self) -> None:

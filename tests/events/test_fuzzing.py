@@ -180,3 +180,21 @@ def test_a_record_that_asks_for_too_much_is_refused_within_the_bound(bomb):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2.1 * limits.MAX_RECORD_BYTES
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        {"scalars": [], "more": [[{}]] * 20_000},
+        {"scalars": [[str(i), "", "batch", 1, 4] for i in range(20_000)]},
+    ],
+    ids=["tiny lists", "tiny series"],
+)
+def test_decoding_takes_memory_in_proportion_to_the_record(header):
+    stored = dict.fromkeys(["steps", "ticks", "values4"], np.zeros(20_000, np.int8))
+    data = payload.pack({"step": 0, "time": 0, **header}, stored)
+    tracemalloc.start()
+    scalars.decode(data)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 64 * len(zlib.decompress(data[6:], -15))

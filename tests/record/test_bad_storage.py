@@ -133,7 +133,9 @@ def test_memory_stays_bounded_while_the_disk_is_full(tmp_path, small_queue):
         rec.flush()
         with full(tmp_path):
             tracemalloc.start()
-            train(rec, range(1, 2_000))
+            train(rec, range(1, 200))
+            for step in range(200, 2_000):
+                rec.log_scalars({"vector": np.ones(1_000)}, step=step)
             held = tracemalloc.get_traced_memory()[0]
             tracemalloc.stop()
     assert held < 3 * writer.QUEUE_BYTES

@@ -30,7 +30,7 @@ def function(model: Any, mode: str, step: Callable[[Any], Any], around: base.Aro
     overrides = {f"{mode}_step": noted, "steps_per_execution": 1, **_internals.UNCOMPILED}
     distributed = base.remade(model, mode, overrides)
 
-    def tapped(batch: Any) -> tuple[Any, dict[str, Any]]:
+    def tapped(batch: Any) -> tuple[Any, dict[str, Any], None]:
         reduced = []
 
         def run() -> Any:
@@ -41,10 +41,10 @@ def function(model: Any, mode: str, step: Callable[[Any], Any], around: base.Aro
             return returned[0]
 
         _, extras = around(run, None if tf.executing_eagerly() else tf.compat.v1.get_default_graph())
-        return reduced[0], extras
+        return reduced[0], extras, None
 
     compiled = tf.function(tapped, autograph=False, reduce_retracing=True, jit_compile=model.jit_compile)
-    return lambda state, batch: (*(tapped if model.run_eagerly else compiled)(batch), None)
+    return lambda state, batch: (tapped if model.run_eagerly else compiled)(batch)
 
 
 def summed(strategy: Any, applied: Sequence[Applied], *, full: bool) -> list[Applied]:
