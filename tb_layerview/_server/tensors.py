@@ -105,7 +105,7 @@ def _quantiles(bins: Bins) -> NDArray[np.float64]:
     below = np.concatenate([[0], np.cumsum(bins.counts)])
     if not below[-1]:
         return np.full(len(_LEVELS) + 1, np.nan)
-    return np.interp(np.append(0, _LEVELS) * below[-1], below, bins.edges)
+    return np.asarray(np.interp(np.append(0, _LEVELS) * below[-1], below, bins.edges), np.float64)
 
 
 def _coarse(bins: Bins) -> Bins:

@@ -5,9 +5,9 @@ import pytest
 from playwright.sync_api import expect
 
 import tb_layerview as lv
-from tests import browsing, serving
+from tests import serving
 from tests.health.scripted import dead_layer, write
-from tests.tab.driving import VIEWPORT, Tab
+from tests.tab.driving import Tab
 
 pytestmark = pytest.mark.slow
 
@@ -33,12 +33,6 @@ def served(logdir):
         yield board
 
 
-@pytest.fixture
-def window():
-    with browsing.chromium() as browser:
-        yield browser.new_page(viewport=VIEWPORT)
-
-
 def test_the_route_mirrors_diagnose(served, logdir):
     (expected,) = lv.diagnose(lv.read_run(logdir / "dead"))
     (found,) = served.get("findings", run="dead")["findings"]
@@ -50,8 +44,8 @@ def test_the_route_mirrors_diagnose(served, logdir):
         served.get("findings", run="nowhere")
 
 
-def test_a_finding_leads_to_its_layer_and_step(served, window):
-    tab = Tab.open(window, served, runs=["overfit", "dead"], filter="head").wait_for_step(100)
+def test_a_finding_leads_to_its_layer_and_step(served, page):
+    tab = Tab.open(page, served, runs=["overfit", "dead"], filter="head").wait_for_step(100)
     findings = tab.find("[data-finding]")
     expect(findings).to_contain_text(["dead-units", "overfitting"])
 
@@ -66,12 +60,12 @@ def test_a_finding_leads_to_its_layer_and_step(served, window):
     expect(tab.find("section[data-layer].current")).to_have_attribute("data-layer", DEEP[8])
 
 
-def test_the_strip_is_absent_until_a_live_run_goes_wrong_and_shows_names_as_text(served, window, logdir):
+def test_the_strip_is_absent_until_a_live_run_goes_wrong_and_shows_names_as_text(served, page, logdir):
     with lv.Recorder(logdir / "live") as recorder:
         recorder.log_tensors({MARKUP: {"w": np.ones(3)}}, step=1)
         recorder.flush()
         serving.eventually(lambda: served.get("layers", run="live")["layers"])
-        tab = Tab.open(window, served, runs=["live"])
+        tab = Tab.open(page, served, runs=["live"])
         expect(tab.find(".findings")).to_have_attribute("aria-busy", "false")
         expect(tab.find(".findings")).to_be_hidden()
         recorder.log_tensors({MARKUP: {"w": np.full(3, np.nan)}}, step=2)

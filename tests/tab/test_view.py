@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.server import logs
-from tests.tab.driving import VIEWPORT, Tab
+from tests.tab.driving import VIEWPORT, Tab, address
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +39,19 @@ def test_zoom_and_cursor_are_shared_and_a_reload_restores_them(show):
     tab.wait_for_step(step)
     assert seen() == rows
     assert len(tab.press("Reset zoom").table(tab.chart("updates", LAYER))) == logs.STEPS // logs.SNAPSHOT
+
+
+def test_a_link_pasted_into_the_open_page_is_followed_and_keys_zoom_and_pan(show, board):
+    tab = show("slow")
+    tab.page.goto(address(board, runs=["base"], step=100))
+    expect(tab.find(f'[data-path="{LAYER}"]')).to_be_visible()
+    tab.wait_for_step(100)
+    tab.chart("batch").locator(".surface").focus()
+    for key, zoom in (("+", "50%2C150"), ("Shift+ArrowRight", "75%2C175")):
+        tab.page.keyboard.press(key)
+        expect(tab.page).to_have_url(re.compile(f"zoom=%5B{zoom}%5D"))
+    tab.page.keyboard.press("0")
+    expect(tab.page).not_to_have_url(re.compile("zoom"))
 
 
 def test_an_address_that_makes_no_sense_opens_the_default_view_and_names_the_lost_run(show):

@@ -98,17 +98,18 @@ export function clipped(context, area, draw) {
  */
 export function line(context, count, x, y, style) {
   const { stroke, width = 1.25, alpha = 1, dash = [], dots = false, radius = 2 } = style;
+  const [xs, ys] = [x, y].map((coordinate) => new Float64Array(count).map((_, i) => coordinate(i)));
   const points = new Path2D();
   Object.assign(context, { strokeStyle: stroke, fillStyle: stroke, lineWidth: width, globalAlpha: alpha });
   context.lineJoin = "bevel";
   context.setLineDash(dash);
   context.beginPath();
-  for (const [start, stop] of stretches(count, (i) => x(i) + y(i))) {
-    context.moveTo(x(start), y(start));
-    for (let i = start + 1; i < stop; i++) context.lineTo(x(i), y(i));
+  for (const [start, stop] of stretches(count, (i) => xs[i] + ys[i])) {
+    context.moveTo(xs[start], ys[start]);
+    for (let i = start + 1; i < stop; i++) context.lineTo(xs[i], ys[i]);
     for (let i = start; i < stop && (dots || stop - start === 1); i++) {
-      points.moveTo(x(i), y(i));
-      points.arc(x(i), y(i), radius, 0, 2 * Math.PI);
+      points.moveTo(xs[i], ys[i]);
+      points.arc(xs[i], ys[i], radius, 0, 2 * Math.PI);
     }
   }
   context.stroke();
