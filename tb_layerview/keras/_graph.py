@@ -11,12 +11,12 @@ from tb_layerview._events import graphs
 from tb_layerview._events.graphs import Operation
 from tb_layerview._record import active
 from tb_layerview._record.recording import Recording
-from tb_layerview.keras import _internals, walk
+from tb_layerview.keras import _internals, _walk
 
 
 def log_graph(model: Any, *, name: str | None = None) -> None:
     """Writes the model's layers to the active recorder's run, under `name` or the model's own."""
-    walk.check_model(model)
+    _walk.check_model(model)
     tag = model.name if name is None else limits.check_name(name, "name")
     if recording := active.current():
         write_graph(recording, model, tag)
