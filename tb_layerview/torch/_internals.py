@@ -33,7 +33,8 @@ def _hook_keys(module: Any) -> set[int]:
 
 
 def _state_without_hooks(module: Any) -> Any:
-    state, keys = type(module).__getstate__(module), _hook_keys(module)
+    cls: Any = type(module)
+    state, keys = cls.__getstate__(module), _hook_keys(module)
     if not isinstance(state, dict):
         return state
     state = {name: value for name, value in state.items() if name != "__getstate__"}
