@@ -64,6 +64,22 @@ def fit(name, model, rows=slice(None)):
         )
 
 
+def fit_awkward(name, strategy):
+    """Sparse gradients, moving statistics, an AUC and a short last batch."""
+    tokens, labels = np.arange(114).reshape(38, 3) % 7, np.arange(38) % 2
+    weights = []
+    for callbacks in ([], [LayerView(ROOT / name, histogram_freq="1 step")]):
+        keras.utils.set_random_seed(0)
+        with strategy.scope():
+            layers = [keras.layers.Embedding(9, 4, name="table"), keras.layers.Flatten()]
+            layers += [keras.layers.BatchNormalization(name="norm"), keras.layers.Dense(1, "sigmoid")]
+            model = keras.Sequential([keras.Input((3,), dtype="int32"), *layers])
+            model.compile("sgd", "binary_crossentropy", metrics=["auc"])
+        model.fit(tokens, labels, 8, shuffle=False, verbose=0, callbacks=callbacks)
+        weights.append(np.concatenate([weight.ravel() for weight in model.get_weights()]))
+    np.save(ROOT / f"{name}.npy", weights)
+
+
 def own_loop(name, strategy):
     """Keras 3's fit does not run under MultiWorkerMirroredStrategy, with or without a callback."""
 
@@ -114,9 +130,11 @@ for case in CASES:
     elif case == "multi-worker":
         own_loop(case, several)
     elif case == "mirrored":
-        with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        mirrored = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+        with mirrored.scope():
             model = network()
         fit(case, model)
+        fit_awkward("awkward", mirrored)
     else:
         with distribution(case.rpartition("-")[2]).scope():
             fit(case, network(), slice(8 // WORKERS * RANK, 8 // WORKERS * (RANK + 1)))

@@ -77,3 +77,15 @@ def test_a_loop_under_multi_worker_mirrored_strategy_is_one_run_on_one_schedule(
             np.load(logdir / f"multi-worker-due-{rank}.npy").tolist()
             == run.histograms("head/bias").steps.tolist()
         )
+
+
+def test_an_awkward_model_trains_the_same_under_mirrored_strategy_and_is_recorded_whole(logdir):
+    run = lv.read_run(logdir / "awkward")
+    np.testing.assert_allclose(*np.load(logdir / "awkward.npy"), atol=1e-6)
+    table = run.histograms("table/embeddings", kind="gradients")
+    assert (table.steps.tolist(), set(table.count), run.notes) == ([1, 2, 3, 4, 5], {36}, [])
+    np.testing.assert_allclose(
+        run.histograms("table/embeddings", kind="updates").l2, 0.01 * table.l2, rtol=1e-3
+    )
+    assert run.histograms("norm", kind="activations").count.tolist() == [96, 96, 96, 96, 72]
+    assert run.scalars("auc").steps.tolist() == [1, 2, 3, 4, 5]
