@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 M = TypeVar("M")
@@ -87,13 +87,13 @@ class Legend:
     """Compiled functions return only tensors under plain keys; this remembers the keys' meanings."""
 
     def __init__(self) -> None:
-        self._keys: dict[Hashable, str] = {}
+        self._keys: dict[tuple[type, Any], str] = {}
         self._meanings: dict[str, Any] = {}
 
     def keyed(self, extras: list[tuple[Any, Any]]) -> dict[str, Any]:
         keyed = {}
         for meaning, tensor in extras:
-            identity: Hashable = (type(meaning), meaning)
+            identity = (type(meaning), meaning)
             if identity not in self._keys:
                 self._keys[identity] = f"{len(self._keys):07d}"
                 self._meanings[self._keys[identity]] = meaning

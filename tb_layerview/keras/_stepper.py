@@ -139,11 +139,8 @@ class Stepper:
         def around(run: Callable[[], Any], region: Any) -> tuple[Any, dict[str, Any]]:
             relays = full and backend.traces and host_calls
             taps.on_output = (lambda path, outputs: self._relay(path, outputs, region)) if relays else None
-            with (
-                taps.installed(),
-                self.summaries.writer(),
-                contextlib.nullcontext([]) if host_calls else capture.capturing(full) as logged,
-            ):
+            with taps.installed(), self.summaries.writer(), contextlib.ExitStack() as stack:
+                logged = [] if host_calls else stack.enter_context(capture.capturing(full))
                 outputs = run()
             extras = self._harvest(Harvest(taps, self._anatomy, backend, region), taps, outputs, logged, full)
             taps.clear()
