@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 OLDEST := .venv-oldest
 BACKENDS := tensorflow jax torch
-PYTEST := OMP_NUM_THREADS=1 TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/pytest -q -p no:cacheprovider
+PYTEST := OMP_NUM_THREADS=1 TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/pytest -q -p no:cacheprovider --durations=8
 DEV := $(VENV)/.dev node_modules/.package-lock.json
 
 .PHONY: demo test quick lint oldest bench browser test-rest $(BACKENDS:%=test-keras-%)
