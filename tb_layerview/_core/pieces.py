@@ -53,6 +53,13 @@ def sample_positions(size: int, count: int) -> NDArray[np.int64]:
     return (_jitter(count) * (size / count)).astype(np.int64)
 
 
+@functools.lru_cache(maxsize=8)
+def _positions_by_chunk(size: int, count: int) -> list[NDArray[np.int64]]:
+    """`sample_positions` within each chunk. A model has few distinct sizes, so they are kept."""
+    positions = sample_positions(size, count)
+    return np.split(positions % CHUNK, positions.searchsorted(np.arange(CHUNK, size, CHUNK)))
+
+
 @dataclass(frozen=True)
 class Zeros:
     """The elements that a sparse tensor leaves out."""
@@ -120,10 +127,9 @@ class HostPiece:
         if not 1e-10 < max(-low, high) < 1e15:
             return None
         pivot = edges.dtype.type(0 if low <= 0 <= high else low / 2 + high / 2)
-        positions = sample_positions(len(span), sample_size)
-        cuts = positions.searchsorted(np.arange(0, len(span) + CHUNK, CHUNK))
+        picks = _positions_by_chunk(len(span), sample_size)
         moments, tails, sample, zeros = [], [], [], 0
-        for i, chunk in enumerate(self._chunks(span, edges.dtype)):
+        for chunk, positions in zip(self._chunks(span, edges.dtype), picks, strict=True):
             part = _light_moments(chunk, pivot)
             if part is None:
                 return None
@@ -134,11 +140,13 @@ class HostPiece:
                 tails.append(chunk[chunk >= high])
             if low <= 0 < high:
                 zeros += int(np.count_nonzero(chunk == 0))
-            sample.append(chunk[positions[cuts[i] : cuts[i + 1]] - i * CHUNK])
+            sample.append(chunk.take(positions))
 
         outside = np.sort(np.concatenate([edges[:0], *tails]))
         bulk = np.concatenate(sample)
-        bulk = np.sort(bulk[(bulk >= low) & (bulk < high) & (bulk != 0)])
+        bulk.sort()
+        bulk = bulk[bulk.searchsorted(low) : bulk.searchsorted(high)]
+        bulk = bulk[bulk != 0] if zeros else bulk
         if len(bulk) < 256:
             return None
         parts = [
