@@ -126,7 +126,7 @@ def test_remote_storage_beside_tensorflow_is_explained(doctor, installed):
 
 def flip(file):
     data = bytearray(file.read_bytes())
-    data[100] ^= 1
+    data[-10] ^= 1  # In the last record, which holds no data.
     file.write_bytes(data)
 
 
