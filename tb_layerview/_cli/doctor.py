@@ -16,8 +16,9 @@ from tb_layerview._cli.installation import Installation
 from tb_layerview._cli.terminal import printable
 from tb_layerview._core.errors import FormatError
 from tb_layerview._core.version import VERSION
-from tb_layerview._events import framing, metadata, payload, records
+from tb_layerview._events import metadata, payload, records
 from tb_layerview._events.files import is_event_file
+from tb_layerview._events.scanning import Scan
 from tb_layerview._events.storage import Location, locate
 from tb_layerview._runs.reading import read_runs
 
@@ -118,33 +119,25 @@ def _check_logdir(root: Location) -> Iterator[Result]:
         remedy = "Pass the log_dir of LayerView or Recorder, or a directory above it."
         yield Result(PROBLEM, f"There is no run in {root}: {why}.", remedy)
     for file in files:
-        try:
-            yield from _check_file(file)
-        except OSError as error:
-            yield Result(PROBLEM, f"{file} cannot be read: {error.strerror or error}.")
+        yield from _check_file(file)
 
 
 def _check_file(location: Location) -> Iterator[Result]:
-    sound, damage, faults = 0, [], Counter[str]()
-    with location.open() as file:
-        for item in framing.scan(file):
-            if isinstance(item, framing.Damage):
-                damage.append(item)
-                continue
-            sound += 1
-            if (record := records.parse(item.data)) and record.tag != metadata.COMPANION_TAG:
-                try:
-                    payload.unpack(record.data)
-                except FormatError as error:
-                    faults[str(error)] += 1
-    if fault := framing.describe(sound, damage):
-        harmless = all(part.at_end for part in damage)
+    faults = Counter[str]()
+    for item in (scan := Scan(location)):
+        if (record := records.parse(item.data)) and record.tag != metadata.COMPANION_TAG:
+            try:
+                payload.unpack(record.data)
+            except FormatError as error:
+                faults[str(error)] += 1
+    if fault := scan.fault:
+        harmless = not scan.error and all(part.at_end for part in scan.damage)
         remedy = "read_run reads what follows the damage; TensorBoard may stop at it."
         yield Result(
-            NOTE if harmless else PROBLEM, f"{location} {fault}.", remedy * bool(sound and not harmless)
+            NOTE if harmless else PROBLEM, f"{location} {fault}.", remedy * bool(scan.sound and not harmless)
         )
     for cause, count in faults.items():
-        yield Result(PROBLEM, f"{location} has {count:,} of {sound:,} records that cannot be read: {cause}.")
+        yield Result(PROBLEM, f"{location} has {count:,} of {scan.sound:,} records unreadable: {cause}.")
 
 
 def _pip(found: Installation, requirement: str) -> str:

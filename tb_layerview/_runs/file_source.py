@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tb_layerview._core.marks import Note
-from tb_layerview._events import framing, metadata, records
+from tb_layerview._events import metadata, records
 from tb_layerview._events.files import is_event_file
+from tb_layerview._events.scanning import Scan
 from tb_layerview._events.storage import Location
 from tb_layerview._runs.stock.files import StockFiles
 
@@ -67,32 +68,23 @@ class FileSource:
         if directory not in self._indexes:
             index = _Index()
             for name in self.files.get(directory, ()):
-                try:
-                    _scan(self.root / directory / name, index)
-                except OSError as error:
-                    index.notes.append(Note(f"{name} cannot be read: {error.strerror or error}."))
+                _scan(self.root / directory / name, index)
             self._indexes[directory] = index
         return self._indexes[directory]
 
 
 def _scan(location: Location, index: _Index) -> None:
-    found, damage = 0, []
-    with location.open() as file:
-        for item in framing.scan(file):
-            if isinstance(item, framing.Damage):
-                damage.append(item)
-                continue
-            found += 1
-            record = records.parse(item.data)
-            if record is None:
-                continue
-            if record.tag == metadata.COMPANION_TAG:
-                index.suffix = metadata.companion_suffix(record.content)
-            lazy = location.appendable and metadata.is_shard(metadata.stream_of(record.tag))
-            place = _Place(location, item.offset, len(item.data))
-            index.entries[record.tag][record.number] = place if lazy else record.data
-    if reason := framing.describe(found, damage):
-        index.notes.append(Note(f"{location.name} {reason}."))
+    for item in (scan := Scan(location)):
+        record = records.parse(item.data)
+        if record is None:
+            continue
+        if record.tag == metadata.COMPANION_TAG:
+            index.suffix = metadata.companion_suffix(record.content)
+        lazy = location.appendable and metadata.is_shard(metadata.stream_of(record.tag))
+        place = _Place(location, item.offset, len(item.data))
+        index.entries[record.tag][record.number] = place if lazy else record.data
+    if scan.fault:
+        index.notes.append(Note(f"{location.name} {scan.fault}."))
 
 
 def _load(entry: bytes | _Place) -> bytes:

@@ -7,8 +7,9 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tb_layerview._core.marks import Note
-from tb_layerview._events import framing, stock
+from tb_layerview._events import stock
 from tb_layerview._events.files import SUFFIX
+from tb_layerview._events.scanning import Scan
 from tb_layerview._events.stock import Point
 from tb_layerview._events.storage import Location
 
@@ -54,23 +55,14 @@ class StockFiles:
         if directory not in self._scanned:
             contents = _Contents()
             for name in self._files.get(directory, ()):
-                try:
-                    _scan(self._root / directory / name, contents)
-                except OSError as error:
-                    contents.notes.append(Note(f"{name} cannot be read: {error.strerror or error}."))
+                _scan(self._root / directory / name, contents)
             self._scanned[directory] = contents
         return self._scanned[directory]
 
 
 def _scan(location: Location, contents: _Contents) -> None:
-    found, damage = 0, []
-    with location.open() as file:
-        for item in framing.scan(file):
-            if isinstance(item, framing.Damage):
-                damage.append(item)
-                continue
-            found += 1
-            for plugin, tag, point in stock.parse(item.data, contents.plugins):
-                contents.points[plugin].setdefault(tag, []).append(point)
-    if reason := framing.describe(found, damage):
-        contents.notes.append(Note(f"{location.name} {reason}."))
+    for item in (scan := Scan(location)):
+        for plugin, tag, point in stock.parse(item.data, contents.plugins):
+            contents.points[plugin].setdefault(tag, []).append(point)
+    if scan.fault:
+        contents.notes.append(Note(f"{location.name} {scan.fault}."))

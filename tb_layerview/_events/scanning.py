@@ -1,0 +1,37 @@
+"""Event files being read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tb_layerview._events import framing
+from tb_layerview._events.storage import Location
+
+
+class Scan:
+    """Yields a file's sound records, and then knows what was wrong with the rest."""
+
+    def __init__(self, location: Location) -> None:
+        self._location = location
+        self.sound = 0
+        self.damage: list[framing.Damage] = []
+        self.error: OSError | None = None
+
+    def __iter__(self) -> Iterator[framing.Frame]:
+        try:
+            with self._location.open() as file:
+                for item in framing.scan(file):
+                    if isinstance(item, framing.Damage):
+                        self.damage.append(item)
+                    else:
+                        self.sound += 1
+                        yield item
+        except OSError as error:
+            self.error = error
+
+    @property
+    def fault(self) -> str | None:
+        """To follow the file's name."""
+        if self.error:
+            return f"cannot be read: {self.error.strerror or self.error}"
+        return framing.describe(self.sound, self.damage)
