@@ -157,6 +157,15 @@ class RunLog:
     def rows(self, key: SeriesKey) -> Table:
         return self.table.select(self.span(key))
 
+    def superseded_rows(self, key: SeriesKey) -> Table:
+        """The rows that resumes have replaced."""
+        rows = self._with_superseded.rows(key)
+        return rows.select(rows.steps > np.array(self._cuts)[rows.origins >> _PART_SHIFT])
+
+    @cached_property
+    def _with_superseded(self) -> RunLog:
+        return RunLog(self.name, self.parts, superseded=True)
+
     @cached_property
     def _recorded(self) -> list[SeriesKey]:
         return list(itertools.compress(self._keys, np.diff(self._bounds)))

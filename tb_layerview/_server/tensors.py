@@ -87,7 +87,7 @@ def _magnitudes_from(bins: Bins) -> tuple[NDArray[np.int64], int]:
 
 def _series(query: Query) -> tuple[SeriesKey, Table]:
     key = SeriesKey(query.text("path"), query.choice("kind", KINDS), query.text("split", "train"))
-    return key, query.log.rows(key)
+    return key, query.log.superseded_rows(key) if query.flag("superseded") else query.log.rows(key)
 
 
 def _at_cursor(query: Query, rows: Table) -> int:

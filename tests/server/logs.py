@@ -115,6 +115,8 @@ def write_resumed(log_dir):
         with lv.Recorder(log_dir, **arguments) as recorder:
             for step in steps:
                 recorder.log_scalars({"loss": value if step > RESUME else 1}, step=step)
+                if step % 10 == 0:
+                    recorder.log_tensors({"dense/kernel": np.arange(9.0) * (value + step / 100)}, step=step)
 
 
 def write_odd(log_dir):

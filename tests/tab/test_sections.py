@@ -67,3 +67,14 @@ def test_names_stay_text_and_a_missing_kind_gives_its_reason(show):
     tab.role("combobox", "Statistic").select_option("gradient_rms")
     for part in (tab.chart("overview"), tab.find(".sections")):
         expect(part).to_contain_text("the step bypasses the optimizer")
+
+
+def test_superseded_snapshots_come_grey_on_request(show):
+    tab = show("resumed")
+    assert len(tab.pixels(tab.chart("weights", "dense"), "superseded")) < 10
+
+    tab.press("Superseded")
+
+    grey = tab.pixels(tab.chart("weights", "dense"), "superseded")
+    assert len(grey) > 100
+    assert min(x for x, _ in grey) > logs.RESUME / 150

@@ -102,3 +102,11 @@ def test_each_theme_passes_axe_and_is_sharp_on_a_dense_screen(browser, board, sc
             tab.role("button", opener, exact=False).click()
             assert violations(tab.settle()) == []
             page.keyboard.press("Escape")
+
+
+def test_the_tab_works_in_a_frame_of_another_origin_as_in_a_notebook(page, board):
+    page.set_content(f'<iframe src="{address(board, runs=["base"])}" width="1300" height="800"></iframe>')
+
+    tab = page.frame_locator("iframe").frame_locator("iframe")
+
+    expect(tab.locator('figure[data-chart="overview"][aria-busy="false"]').first).to_be_visible()

@@ -4,7 +4,7 @@ import { cursorStep, domain } from "../actions.js";
 import { nearest } from "../model/sorted.js";
 import { state } from "../state.js";
 import { band, clipped, inside, line, nonFiniteTicks, runMarks, xAxis, yAxis } from "./drawing.js";
-import { runColor } from "./palette.js";
+import { color, runColor } from "./palette.js";
 import { counting, range } from "./scales.js";
 import {
   drawFloat16,
@@ -23,19 +23,25 @@ const STATISTICS = ["size", "zeros", "nonfinite", "min", "max", "mean", "std"];
 /** @param {import("./chart.js").Plot} plot @param {import("./tensors.js").Source[]} sources
  * @returns {import("./chart.js").Painted | string} */
 export function paintBands(plot, sources) {
-  const all = readSnapshots(plot, "bands", sources, { buckets: plot.large ? 384 : 96 }, viewWindow());
+  const buckets = plot.large ? 384 : 96;
+  const all = readSnapshots(plot, "bands", sources, { buckets }, viewWindow());
+  const resumed = sources.filter(
+    ({ run }) => state.superseded && state.loaded.some(({ name, resumes }) => name === run && resumes.length),
+  );
+  const replaced = readSnapshots(plot, "bands", resumed, { buckets, superseded: true }, viewWindow());
+  const drawn = [...replaced, ...all];
   if (nothingIn(all)) return nothingIn(all);
   const { context } = plot;
   const area = inside(plot);
   const x = counting(domain(), area.left, area.right);
   const spanOf = (/** @type {string[]} */ names) =>
-    range(all.flatMap(({ columns }) => names.map((name) => columns[name])));
+    range(drawn.flatMap(({ columns }) => names.map((name) => columns[name])));
   const y = tensorScale(spanOf(["q01", "q99"]), spanOf(["low", "high"]), area.bottom, area.top);
   yAxis(context, area, y);
   xAxis(context, area, x);
   clipped(context, area, () => {
-    for (const { source, rows, columns } of all) {
-      const stroke = runColor(source.run);
+    for (const [n, { source, rows, columns }] of drawn.entries()) {
+      const stroke = n < replaced.length ? color("superseded") : runColor(source.run);
       const across = (/** @type {number} */ i) => x.at(columns.steps[i]);
       const up = (/** @type {string} */ name) => (/** @type {number} */ i) => y.at(columns[name][i]);
       const pairs =
