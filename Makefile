@@ -15,7 +15,7 @@ demo: $(VENV)/.demo ## Train the examples and serve them live
 test: $(DEV) browser ## Every check and every test
 	$(MAKE) -j2 --keep-going test-rest $(BACKENDS:%=test-keras-%) lint
 
-test-rest: $(DEV) browser
+test-rest: $(DEV)
 	KERAS_BACKEND=tensorflow $(PYTEST) --ignore=tests/keras
 
 $(BACKENDS:%=test-keras-%): test-keras-%: $(DEV)
@@ -31,12 +31,19 @@ lint: $(DEV)
 	$(BIN)/lint-imports
 	npm run --silent check
 
-# PyTorch's older CPU builds come from conda-forge; on PyPI they bring gigabytes of CUDA.
+# PyTorch's older CPU builds come from conda-forge; the wheels bring gigabytes of CUDA.
 oldest: ## A smoke test on the oldest releases that setup.py admits
 	test -d $(OLDEST) || micromamba create -q -y -p $(CURDIR)/$(OLDEST) -c conda-forge python=3.10 pip \
 		pytorch-cpu=2.5
 	$(OLDEST)/bin/python -m pip install -q -r requirements-oldest.txt
 	KERAS_BACKEND=torch $(OLDEST)/bin/python -m pytest -q -p no:cacheprovider tests/packaging/test_smoke.py
+
+bench: $(DEV) browser ## The benchmarks; leave the machine to them
+	$(BIN)/python -m benchmarks.recording
+	for backend in $(BACKENDS); do KERAS_BACKEND=$$backend $(BIN)/python -m benchmarks.fit || exit 1; done
+	$(BIN)/python -m benchmarks.watch
+	$(BIN)/python -m benchmarks.sampler
+	$(BIN)/python -m benchmarks.tab_scale
 
 browser:
 	@test -n "$$CHROMIUM" || command -v chromium chromium-browser google-chrome >/dev/null \

@@ -1,6 +1,6 @@
 """Trains the cases that `--logs` does not hold yet, and prints the tables of docs/calibration.md.
 
-python -m benchmarks.calibration --logs /tmp/calibration
+python -m benchmarks.calibration --logs logs/calibration
 """
 
 import argparse

@@ -122,7 +122,7 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         if observation := self._observation:
             with observation.recording.guard("Cannot record an epoch"):
-                observation.end_epoch(epoch, logs or {})
+                observation.end_epoch(epoch, logs or {}, last=epoch + 1 == (self.params or {}).get("epochs"))
                 self._embeddings.write(observation.recording, observation.model, epoch)
 
     def on_train_end(self, logs: _Logs = None) -> None:

@@ -183,7 +183,7 @@ class Observation:
             self._training.epoch, self._training.batch = epoch, 0
             self._training.epoch_length = length or self._training.epoch_length
 
-    def end_epoch(self, epoch: int, logs: Mapping[str, Any]) -> None:
+    def end_epoch(self, epoch: int, logs: Mapping[str, Any], *, last: bool) -> None:
         values = numbers_in(logs, self.recording)
         by_split = {"train": self._training.curves.end_epoch() if self._training else {}}
         if self._validation_extras is not None:
@@ -200,7 +200,7 @@ class Observation:
         # Skipped steps leave the optimizer's count behind, so it is pinned afresh.
         self.recording.mark(marks.Iterations(self.recording.step, _facts.iterations(self.model)))
         if self._training:
-            self._training.end_epoch()
+            self._training.end_epoch(last=last or self.model.stop_training)
 
     def begin_pass(self, mode: str) -> None:
         """The first batch gives activations; in `fit`, if training has had a snapshot since."""

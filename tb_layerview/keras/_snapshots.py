@@ -33,9 +33,9 @@ class Snapshots:
         self.weights_step: int | None = None
         recording.describe(anatomy.nodes)
 
-    def weights(self, state: Any, number: int, *, again: bool = False) -> None:
-        """Once for a step, unless they may have changed `again` since."""
-        if "weights" in self._kinds and (again or number != self.weights_step):
+    def weights(self, state: Any, number: int) -> None:
+        """At most once for a step."""
+        if "weights" in self._kinds and number != self.weights_step:
             self.weights_step = number
             values = {path: self.read(state, variable) for path, variable in self._anatomy.weights.items()}
             numeric = {path: x for path, x in values.items() if (a := adapter_for(x)) and a.is_real(x)}

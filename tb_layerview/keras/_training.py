@@ -62,17 +62,17 @@ class Training:
         self.batch += 1
         return step
 
-    def end_epoch(self) -> None:
-        """An epoch of unknown length ends unannounced, so its last step had no snapshot."""
-        if self._snapping and self._recording.schedule.due_after_epoch(self.epoch):
+    def end_epoch(self, *, last: bool) -> None:
+        # An epoch of unknown length ends unannounced, so its last step had no snapshot. After the
+        # last epoch, early stopping or weight averaging may replace the weights that it left.
+        if self._snapping and (last or self._recording.schedule.due_after_epoch(self.epoch)):
             self._snapshots.weights(None, self._recording.step)
         self.epoch_length = self.batch
 
     def end(self, *, weights: bool) -> None:
         self.curves.write_point(self._recording.step)
         if self._snapping and weights:
-            # Early stopping and weight averaging change the weights after the last step.
-            self._snapshots.weights(None, self._recording.step, again=True)
+            self._snapshots.weights(None, self._recording.step)
             self._report_cost(self._recording.step)
 
     def _is_due(self, number: int) -> bool:

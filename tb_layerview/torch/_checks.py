@@ -27,18 +27,23 @@ def to_host(numbers: Sequence[Any]) -> NDArray[np.float64]:
     return np.asarray(torch.stack(list(numbers)).cpu().double().numpy())
 
 
+def norms(gradients: Sequence[Any]) -> list[Any]:
+    """The L2 norm of each, left on its device."""
+    return _internals.norms([_condensed(_plain(gradient)) for gradient in gradients])
+
+
 def layer_norms(gradients: Mapping[str, Any]) -> tuple[list[str], NDArray[np.float64]]:
     """The layers that own these gradients, and the norm for each."""
     if not gradients:
         return [], np.empty(0)
     tensors = [_plain(gradient) for gradient in gradients.values()]
-    norms = to_host(_internals.norms([_condensed(tensor) for tensor in tensors]))
-    for i in np.flatnonzero(np.isinf(norms)):
+    found = to_host(norms(tensors))
+    for i in np.flatnonzero(np.isinf(found)):
         # The squares of finite values may have overflowed.
         peak = tensors[i].abs().max()
-        norms[i] = float(peak) * float((tensors[i] / peak).norm()) if peak.isfinite() else math.inf
+        found[i] = float(peak) * float((tensors[i] / peak).norm()) if peak.isfinite() else math.inf
     layers: dict[str, float] = {}
-    for path, norm in zip(gradients, norms.tolist(), strict=True):
+    for path, norm in zip(gradients, found.tolist(), strict=True):
         layer = paths.parent(path)
         layers[layer] = math.hypot(layers.get(layer, 0.0), norm)
     return list(layers), np.array(list(layers.values()))

@@ -14,7 +14,7 @@ import pytest
 import tb_layerview as lv
 from tb_layerview._record import active
 from tb_layerview.keras import LayerView
-from tests.keras.models import BATCH, data, fit, mlp
+from tests.keras.models import BATCH, assert_snapshot, data, fit, mlp, sgd_by_hand
 
 pytestmark = pytest.mark.slow
 
@@ -149,6 +149,26 @@ def test_after_an_interruption_all_is_on_disk_and_what_is_left_is_inert(tmp_path
 
     assert model.train_function is original
     assert steps(lv.read_run(tmp_path)) == [2, 3]
+
+
+@pytest.mark.parametrize("place", ["before", "after"])
+def test_after_early_stopping_the_last_weights_are_the_last_steps_not_the_restored_ones(tmp_path, place):
+    model = mlp()
+    truth = sgd_by_hand(model.get_weights(), *data(), epochs=2)
+    stopping = keras.callbacks.EarlyStopping("loss", mode="max", patience=1, restore_best_weights=True)
+
+    run = fit(model, tmp_path, histogram_freq="100 steps", fitting={"epochs": 9}, **{place: [stopping]})
+
+    assert run.histograms("out/kernel").steps.tolist() == [0, 12]
+    assert_snapshot(run, "out/kernel", "weights", 12, truth[-1]["weights"]["out/kernel"])
+
+
+def test_a_model_that_was_never_compiled_can_predict(tmp_path):
+    model = keras.Sequential([keras.layers.Dense(3, name="dense")])
+
+    outputs = model.predict(data(1)[0], verbose=0, callbacks=[LayerView(tmp_path)])
+
+    assert_snapshot(lv.read_run(tmp_path), "dense", "activations", 0, outputs, "predict")
 
 
 def test_a_dataset_of_unknown_length_gets_the_right_steps(tmp_path):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tb_layerview.keras._backends import base
+from tb_layerview.torch._checks import norms
 
 
 class Torch(base.Backend):
@@ -35,8 +36,7 @@ class Torch(base.Backend):
         return value.detach().clone()
 
     def squares(self, tensors: Sequence[Any]) -> Any:
-        plain = [t.coalesce().values() if t.is_sparse else t for t in tensors]
-        return torch.stack(torch._foreach_norm([t.float() for t in plain])).square()
+        return torch.stack(norms(tensors)).square()
 
 
 BACKEND = Torch()
