@@ -1,6 +1,9 @@
 """What all the views share: cursor, zoom, address, theme and accessibility."""
 
+import functools
+import http.server
 import re
+import threading
 from pathlib import Path
 
 import pytest
@@ -104,8 +107,14 @@ def test_each_theme_passes_axe_and_is_sharp_on_a_dense_screen(browser, board, sc
             page.keyboard.press("Escape")
 
 
-def test_the_tab_works_in_a_frame_of_another_origin_as_in_a_notebook(page, board):
-    page.set_content(f'<iframe src="{address(board, runs=["base"])}" width="1300" height="800"></iframe>')
+def test_the_tab_works_in_a_frame_of_another_origin_as_in_a_notebook(page, board, tmp_path):
+    frame = f'<iframe src="{address(board, runs=["base"])}" width="1300" height="800"></iframe>'
+    (tmp_path / "index.html").write_text(frame)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as notebook:
+        threading.Thread(target=notebook.serve_forever, daemon=True).start()
+        page.goto(f"http://127.0.0.1:{notebook.server_port}/")
+        notebook.shutdown()
 
     tab = page.frame_locator("iframe").frame_locator("iframe")
 
