@@ -14,7 +14,8 @@ EXTRAS = {
     "jax": ["jax>=0.5"],
     "mcmc": [ARVIZ],
     "tfp": ["tensorflow>=2.18", "tensorflow-probability>=0.25", "tf-keras", "tqdm", ARVIZ],
-    "remote": ["fsspec", "s3fs", "boto3"],
+    # Not boto3 too: its newest release is often ahead of s3fs, and pip then searches for minutes.
+    "remote": ["fsspec", "s3fs>=2024.6"],
     "demo": [KERAS, "tensorflow>=2.18", "scikit-learn"],
 }
 EXTRAS["dev"] = sorted(

@@ -14,10 +14,11 @@ from pathlib import Path
 
 LOADERS = ("rust", "python")
 
-# Hiding TensorFlow saves seconds at each start, and is how many users run TensorBoard.
-_WITHOUT_TENSORFLOW = (
-    "import sys; sys.modules['tensorflow'] = None; from tensorboard.main import run_main; run_main()"
-)
+
+def command_without(*modules):
+    """The `tensorboard` command, as if these modules were not installed."""
+    hide = f"import sys; sys.modules.update(dict.fromkeys({modules!r}))"
+    return [sys.executable, "-c", f"{hide}; from tensorboard.main import run_main; run_main()"]
 
 
 def eventually(probe, seconds=90):
@@ -53,7 +54,8 @@ class Board:
 
 @contextlib.contextmanager
 def tensorboard(logdir, *flags, loader="rust", command=None, env=None):
-    command = command or [sys.executable, "-c", _WITHOUT_TENSORFLOW]
+    # Hiding TensorFlow saves seconds at each start, and is how many users run TensorBoard.
+    command = command or command_without("tensorflow")
     arguments = [f"--logdir={logdir}", "--host=127.0.0.1", "--port=0", "--reload_interval=1"]
     arguments += [f"--load_fast={'true' if loader == 'rust' else 'false'}", *flags]
     with tempfile.TemporaryDirectory() as scratch:

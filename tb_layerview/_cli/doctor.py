@@ -87,7 +87,8 @@ def _check_installation(command: str, found: Installation) -> Iterator[Result]:
 
 def _check_remote(scheme: str, found: Installation) -> Iterator[Result]:
     if "tensorflow" not in found.modules:
-        if (needed := "boto3" if scheme == "s3" else "fsspec") not in found.modules:
+        needed, *others = ("s3fs", "boto3") if scheme == "s3" else ("fsspec",)
+        if {needed, *others}.isdisjoint(found.modules):
             yield Result(PROBLEM, f"TensorBoard needs {needed} to read {scheme}://.", _pip(found, needed))
     elif scheme != "gs" and "tensorflow_io" not in found.modules:
         yield Result(

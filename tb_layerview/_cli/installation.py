@@ -20,7 +20,7 @@ for each in importlib.metadata.distributions():
 ours = found.get("tb-layerview")
 points = [p for p in ours.entry_points if p.group == "tensorboard_plugins"] if ours else []
 board = found.get("tensorboard") or found.get("tb-nightly")
-modules = ("tensorflow", "tensorflow_io", "boto3", "fsspec")
+modules = ("tensorflow", "tensorflow_io", "boto3", "s3fs", "fsspec")
 print(json.dumps({
     "tensorboard": board.version if board else None,
     "plugin": ours.version if points else None,

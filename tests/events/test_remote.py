@@ -11,7 +11,7 @@ import pytest
 
 import tb_layerview as lv
 from tb_layerview._record import writer
-from tests.serving import eventually, tensorboard
+from tests.serving import command_without, eventually, tensorboard
 
 pytestmark = pytest.mark.slow
 
@@ -94,14 +94,16 @@ def test_data_is_uploaded_unasked_and_nothing_is_uploaded_twice(s3, bucket, requ
     assert len(uploads) < 25
 
 
-def test_tensorboard_follows_a_remote_run_live(bucket):
+@pytest.mark.parametrize("hidden", ["s3fs", "boto3"])
+def test_tensorboard_follows_a_remote_run_live(bucket, hidden):
     def has(step):
         return (
             f"{step}.0"
             in board.fetch("data/plugin/layerview/scalars", run="run", name="loss", split="train").decode()
         )
 
-    with lv.Recorder(f"{bucket}/logs/run") as rec, tensorboard(f"{bucket}/logs", loader="python") as board:
+    serving = tensorboard(f"{bucket}/logs", loader="python", command=command_without("tensorflow", hidden))
+    with lv.Recorder(f"{bucket}/logs/run") as rec, serving as board:
         for step in (4_711, 4_712):
             train(rec, [step])
             rec.flush()
