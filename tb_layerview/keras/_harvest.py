@@ -42,6 +42,8 @@ class Harvest:
         return self._backend.reach(tensor, self._region)
 
     def held_losses(self, logs: Any) -> Entries:
+        if not self._taps.losses:
+            return
         taken = flat_logs(logs)
         calls, seen = Counter(name for name, _, _ in self._taps.losses), Counter[str]()
         for name, value, prediction in self._taps.losses:
@@ -89,10 +91,9 @@ class Harvest:
         """The layers' outputs are scanned only on a step whose loss or gradients went wrong."""
         signs = [x for name, x in flat_logs(logs).items() if is_loss(name) and numeric_outputs(x)]
         signs += [x for meaning, x in extras if isinstance(meaning, (_extras.Squares, _extras.HeldLoss))]
-        signs = [ops.sum(ops.cast(x, "float32")) for x in signs if ops.is_tensor(x)]
-        if not signs:
+        if not (signs := [x for x in signs if ops.is_tensor(x)]):
             return
-        healthy = ops.isfinite(sum(signs[1:], signs[0]))
+        healthy = self._backend.all_finite(signs)
         if not self._backend.traces and healthy:
             return
         outputs = [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -98,16 +98,23 @@ def uses_nnx() -> bool:
     return bool(getattr(keras.config, "is_nnx_enabled", bool)())
 
 
-@contextlib.contextmanager
-def overriding(target: Any, attributes: Mapping[str, Any]) -> Iterator[None]:
+def overriding(target: Any, attributes: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
     """Sets attributes for a while, past Keras's tracking, which would save them with the model."""
-    own = vars(target)
-    before = {name: own.get(name, _ABSENT) for name in attributes}
-    own.update(attributes)
+    return overriding_each([(target, attributes)])
+
+
+@contextlib.contextmanager
+def overriding_each(overrides: Iterable[tuple[Any, Mapping[str, Any]]]) -> Iterator[None]:
+    before = []
     try:
+        for target, attributes in overrides:
+            own = vars(target)
+            for name, value in attributes.items():
+                before.append((own, name, own.get(name, _ABSENT)))
+                own[name] = value
         yield
     finally:
-        for name, value in before.items():
+        for own, name, value in reversed(before):
             if value is _ABSENT:
                 own.pop(name, None)
             else:

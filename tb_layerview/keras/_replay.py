@@ -39,17 +39,22 @@ def metric_extras(taps: Taps, logs: Any, reach: Reach, *, states: bool) -> Itera
     for number, calls in updates.items():
         metric = calls[0].metric
         with attempt():  # The metric is then labelled as having no batch values.
-            calls = _reached(calls, reach) if _is_repeatable(metric) else []
-            if not calls:
+            if state := _added(metric, taps, len(calls)):
+                total, count = state
+                result = total / count if count else count
+            elif _is_repeatable(metric) and (calls := _reached(calls, reach)):
+                state = _repeat(metric, calls, 1)
+                result = metric.stateless_result(state)
+            else:
                 continue
-            state = _repeat(metric, calls, 1)
-            result = metric.stateless_result(state)
             found = []
             for key, value in result.items() if isinstance(result, dict) else [(None, result)]:
                 own = [] if (key or metric.name) in values else [key or metric.name]
                 found += [(_extras.BatchValue(n, number, key), value) for n in names.get((number, key), own)]
             done.update(meaning.name for meaning, _ in found)
-            yield from ((meaning, ops.convert_to_tensor(value)) for meaning, value in found)
+            yield from (
+                (meaning, x if ops.is_tensor(x) else ops.convert_to_tensor(x)) for meaning, x in found
+            )
             if states:
                 yield from _state_extras(metric, calls, state)
     for name in {name for linked in names.values() for name in linked} - done:
@@ -72,6 +77,12 @@ def _names(taps: Taps, values: Mapping[str, Any]) -> dict[tuple[int, str | None]
         if source:
             names.setdefault(source, []).append(name)
     return names
+
+
+def _added(metric: Any, taps: Taps, updates: int) -> list[Any]:
+    """The batch's own state of a plain mean, if each of its updates was seen to add to it."""
+    parts = [[x for number, x in taps.increments if number == id(variable)] for variable in metric.variables]
+    return [sum(added[1:], added[0]) for added in parts] if [*map(len, parts)] == [updates] * 2 else []
 
 
 def _is_repeatable(metric: Any) -> bool:

@@ -132,7 +132,8 @@ class Stepper:
 
     def _around(self, full: bool) -> Around:
         if self._taps is None:
-            self._taps = Taps(self.model, self._tapped_layers(), training=self._mode == "train")
+            training, eager = self._mode == "train", not self._backend.traces
+            self._taps = Taps(self.model, self._tapped_layers(), training=training, eager=eager)
         taps, backend = self._taps, self._backend
         host_calls = backend.host_calls_work(self.model)
 

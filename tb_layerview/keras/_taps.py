@@ -35,17 +35,20 @@ class Applied(NamedTuple):
 class Taps:
     """What passes the taps is only collected, so that the step itself stays as it was."""
 
-    def __init__(self, model: Any, layers: Mapping[str, Any], *, training: bool) -> None:
+    def __init__(self, model: Any, layers: Mapping[str, Any], *, training: bool, eager: bool) -> None:
+        """In an `eager` step, repeating a metric's update is slow enough to be worth avoiding."""
         self.outputs: list[tuple[str, Any]] = []
         self.updates: list[Update] = []
         self.results: list[tuple[Any, Any]] = []
+        self.increments: list[tuple[int, Any]] = []
+        """What was added to the total or the count of a plain mean, with that variable's id."""
         self.applied: list[Applied] = []
         self.losses: list[tuple[str, Any, Any]] = []
         """The attribute's name, the loss, and the prediction that it was of."""
         self.on_output: Callable[[str, Any], None] | None = None
         self.optimizers = _held(model, keras.optimizers.Optimizer) if training else {}
 
-        self._model = model
+        self._model, self._eager = model, eager
         self._applying: list[bool] = []
         self._metrics: set[int] = set()
         self._stack = contextlib.ExitStack()
@@ -67,8 +70,7 @@ class Taps:
         self.clear()
         self._tap_metrics_if_unbuilt()
         with self._stack:
-            for target, taps in self._taps:
-                self._stack.enter_context(_internals.overriding(target, taps))
+            self._stack.enter_context(_internals.overriding_each(self._taps))
             if self._losses:
                 self._stack.enter_context(self._loss_tap())
             yield
@@ -78,6 +80,7 @@ class Taps:
             self.outputs,
             self.updates,
             self.results,
+            self.increments,
             self.applied,
             self.losses,
             self._applying,
@@ -111,6 +114,17 @@ class Taps:
             if id(metric) not in self._metrics:
                 self._metrics.add(id(metric))
                 self._add(metric, self._metric_taps(metric))
+                for variable in metric.variables if self._eager and _is_plain_mean(metric) else ():
+                    self._add(variable, {"assign_add": self._increment_tap(variable)})
+
+    def _increment_tap(self, variable: Any) -> _Tap:
+        assign_add, number = variable.assign_add, id(variable)
+
+        def tap(value: Any) -> Any:
+            self.increments.append((number, value))
+            return assign_add(value)
+
+        return tap
 
     def _metric_taps(self, metric: Any) -> dict[str, _Tap]:
         update_state, result = metric.update_state, metric.result
@@ -131,8 +145,7 @@ class Taps:
             build(*args, **kwargs)
             known = len(self._taps)
             self._tap_metrics()
-            for target, taps in self._taps[known:]:
-                self._stack.enter_context(_internals.overriding(target, taps))
+            self._stack.enter_context(_internals.overriding_each(self._taps[known:]))
 
         return tap
 
@@ -185,6 +198,14 @@ class Taps:
             yield
         finally:
             keras.losses.Loss.__call__ = call
+
+
+def _is_plain_mean(metric: Any) -> bool:
+    cls, updates = (
+        type(metric),
+        (keras.metrics.Mean.update_state, keras.metrics.MeanMetricWrapper.update_state),
+    )
+    return cls.update_state in updates and cls.result is keras.metrics.Mean.result
 
 
 def _has_own_step(model: Any) -> bool:

@@ -103,6 +103,10 @@ class Backend(abc.ABC):
         """The vector of each tensor's sum of squares."""
         return ops.stack([ops.sum(ops.square(ops.cast(tensor, "float32"))) for tensor in tensors])
 
+    def all_finite(self, tensors: Sequence[Any]) -> Any:
+        totals = [ops.sum(ops.cast(tensor, "float32")) for tensor in tensors]
+        return ops.isfinite(sum(totals[1:], totals[0]))
+
 
 def remade(model: Any, mode: str, attributes: Mapping[str, Any]) -> Any:
     """The step function that Keras makes while the model has these attributes."""

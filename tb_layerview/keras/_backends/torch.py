@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,6 +38,9 @@ class Torch(base.Backend):
 
     def squares(self, tensors: Sequence[Any]) -> Any:
         return torch.stack(norms(tensors)).square()
+
+    def all_finite(self, tensors: Sequence[Any]) -> Any:
+        return all(math.isfinite(tensor.sum(dtype=torch.float32)) for tensor in tensors)
 
 
 BACKEND = Torch()
