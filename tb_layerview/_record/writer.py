@@ -68,6 +68,8 @@ class Writer:
         self._closing = False
         self._busy_since: float | None = None
         """When the worker last made progress, while it is at work."""
+        self._held_up_since = 0.0
+        """When a caller first found the queue full, since that progress."""
         self._failure: str | None = None
         self._attempts = 0
         self._gap: Gap | None = None
@@ -120,6 +122,15 @@ class Writer:
     def _stalled_for(self) -> float:
         return 0.0 if self._busy_since is None else time.monotonic() - self._busy_since
 
+    def _is_stuck(self) -> bool:
+        """A caller that never lets go of the GIL slows the worker too, so only its waiting counts."""
+        now = time.monotonic()
+        if self._busy_since is None:
+            return False
+        if self._held_up_since < self._busy_since:
+            self._held_up_since = now
+        return now - self._busy_since >= STUCK_SECONDS and now - self._held_up_since >= STUCK_SECONDS / 2
+
     def _wake(self, urgent: bool) -> None:
         self._urgent |= urgent
         self._changed.notify_all()
@@ -135,7 +146,7 @@ class Writer:
 
     def _make_room(self, size: int, rank: Rank, step: int) -> bool:
         while self._queue and self._bytes + size > QUEUE_BYTES:
-            if not self._failure and self._stalled_for() < STUCK_SECONDS:
+            if not self._failure and not self._is_stuck():
                 self._wake(True)
                 self._changed.wait(0.02)
             elif rank > Rank.SNAPSHOT and self._snapshots:

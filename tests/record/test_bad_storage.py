@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import tb_layerview as lv
-from tb_layerview._record import writer
+from tb_layerview._record import active, writer
 from tests import forking
 from tests.serving import eventually
 
@@ -106,6 +106,19 @@ def test_a_long_fault_warns_once_drops_snapshots_first_and_leaves_a_marked_gap(
     (note,) = run.notes
     assert note.reason.startswith(f"Steps {lost[0]} to {lost[-1]} have gaps")
     assert cause in note.reason
+
+
+def test_a_writer_that_was_only_starved_by_its_caller_loses_nothing(tmp_path, small_queue):
+    with lv.Recorder(tmp_path) as rec:
+        started, full = threading.Event(), threading.Event()
+        active.current().submit(lambda sink: (started.set(), full.wait()), urgent=True)
+        started.wait()
+        time.sleep(1.1 * writer.STUCK_SECONDS)
+        # The worker gets going once the caller waits for room, as it does on getting the GIL.
+        condition = active.current()._writer._changed
+        condition.wait = lambda seconds, wait=condition.wait: (full.set(), wait(seconds))[1]
+        train(rec, range(100))
+    assert len(lv.read_run(tmp_path).histograms("w")) == 100
 
 
 def fill_up_in_mid_record(directory):
