@@ -134,10 +134,8 @@ class HostPiece:
             if part is None:
                 return None
             moments.append(part)
-            if part.min < low:
-                tails.append(chunk[chunk < low])
-            if part.max >= high:
-                tails.append(chunk[chunk >= high])
+            if part.min < low or part.max >= high:
+                tails.append(chunk[(chunk < low) | (chunk >= high)])
             if low <= 0 < high:
                 zeros += int(np.count_nonzero(chunk == 0))
             sample.append(chunk.take(positions))
@@ -152,7 +150,7 @@ class HostPiece:
         parts = [
             tally.scaled(tally.tally_sorted(bulk, edges), len(span) - len(outside) - zeros),
             tally.tally_sorted(outside, edges),
-            tally.tally_zeros(zeros, edges),
+            *([tally.tally_zeros(zeros, edges)] if zeros else []),
         ]
         merged = tally.merge([tally.thinned(part) for part in parts])
         return replace(merged, moments=tally.merge_moments(moments), estimated=True)

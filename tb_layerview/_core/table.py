@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,6 +11,36 @@ from numpy.typing import NDArray
 from tb_layerview._core.histogram import Statistics
 
 COLUMNS = Statistics._fields
+_Column = NDArray[np.float64]
+
+
+class Deferred(Mapping[str, _Column]):
+    """Columns that are made when first asked for: a chart needs few, and each may have millions of rows."""
+
+    def __init__(self, names: Iterable[str], make: Callable[[str], _Column]) -> None:
+        self._make = make
+        self._made: dict[str, _Column | None] = dict.fromkeys(names)
+
+    def __getitem__(self, name: str) -> _Column:
+        column = self._made[name] = _passing(self, name)
+        return column
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._made
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._made)
+
+    def __len__(self) -> int:
+        return len(self._made)
+
+
+def _passing(columns: Mapping[str, _Column], name: str) -> _Column:
+    """A column that is about to be copied, and so is not kept."""
+    if not isinstance(columns, Deferred):
+        return columns[name]
+    made = columns._made[name]
+    return columns._make(name) if made is None else made
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +79,8 @@ class Table:
         return np.full(len(self), np.nan)
 
     def select(self, index: NDArray[np.bool_] | NDArray[np.intp] | slice) -> Table:
-        columns = {name: values[index] for name, values in self.columns.items()}
+        own, view = self.columns, isinstance(index, slice)
+        columns = Deferred(own, lambda name: (own[name] if view else _passing(own, name))[index])
         return Table(
             self.series[index], self.steps[index], self.wall_times[index], self.origins[index], columns
         )
@@ -59,11 +90,18 @@ def concatenate(tables: Sequence[Table]) -> Table:
     if len(tables) == 1:
         return tables[0]
     whole, real = np.empty(0, np.int64), np.empty(0)
-    names = [name for name in COLUMNS if any(name in table.columns for table in tables)]
+    parts = [(table.columns, len(table)) for table in tables]
+    names = [name for name in COLUMNS if any(name in columns for columns, _ in parts)]
+
+    def join(name: str) -> _Column:
+        return np.concatenate(
+            [_passing(own, name) if name in own else np.full(n, np.nan) for own, n in parts]
+        )
+
     return Table(
         np.concatenate([whole, *(table.series for table in tables)]),
         np.concatenate([whole, *(table.steps for table in tables)]),
         np.concatenate([real, *(table.wall_times for table in tables)]),
         np.concatenate([whole, *(table.origins for table in tables)]),
-        {name: np.concatenate([table[name] for table in tables]) for name in names},
+        Deferred(names, join),
     )

@@ -150,7 +150,7 @@ def _merge_sketches(tallies: list[Tally]) -> NDArray[Any]:
     counts = [tally.moments.n for tally in tallies]
     if lengths == counts and len(values) <= 8 * SKETCH:
         return np.sort(values)
-    order = np.argsort(values)
+    order = np.argsort(values, kind="stable")  # It merges runs that are sorted already.
     ranks = np.cumsum(np.repeat(np.divide(counts, lengths), lengths)[order])
     wanted = (np.arange(4 * SKETCH) + 0.5) * (ranks[-1] / (4 * SKETCH))
     merged: NDArray[Any] = values[order[ranks.searchsorted(wanted)]]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tb_layerview._core.histogram import Statistics
 from tb_layerview._core.limits import MAX_SERIES, MAX_STEP
-from tb_layerview._core.table import COLUMNS, Table
+from tb_layerview._core.table import COLUMNS, Deferred, Table
 from tb_layerview._events import payload
 
 _COUNTS = ("size", "zeros", "nonfinite")
@@ -37,11 +39,19 @@ def decode(data: bytes) -> Table:
         n, header = len(series), record.header
         payload.require(0 < n <= MAX_SERIES and series.min() >= 0 and series.max() < MAX_SERIES)
         payload.require(abs(header["step"]) <= MAX_STEP and 0 <= header["table"] < 2**40)
-        payload.require(all(payload.integers(record, name, n).min() >= 0 for name in _COUNTS))
+        stored = {name: record.arrays[name] for name in COLUMNS if name in record.arrays}
+        payload.require(all(column.shape == (n,) for column in stored.values()))
+        for counts in (stored[name] for name in _COUNTS):
+            payload.require(counts.dtype.kind == "u" or (counts.dtype.kind == "i" and counts.min() >= 0))
         return Table(
             series,
             np.full(n, header["step"], np.int64),
             np.full(n, float(header["time"])),
             np.full(n, header["table"], np.int64),
-            {name: payload.floats(record, name, n) for name in COLUMNS if name in record.arrays},
+            Deferred(stored, lambda name: _widened(stored[name])),
         )
+
+
+def _widened(column: NDArray[Any]) -> NDArray[np.float64]:
+    with np.errstate(invalid="ignore"):  # A signalling NaN warns when it is cast.
+        return column.astype(np.float64)

@@ -122,14 +122,15 @@ class RunLog:
         """Every row, by series and then by step. `key_of` explains its `series`."""
         tables = [self._rows_of(i) for i in range(len(self.parts))]
         whole = table.concatenate(tables)
-        order = np.lexsort((whole.steps, whole.series.astype(np.min_scalar_type(len(self._keys)))))
+        keys = [whole.series.astype(np.min_scalar_type(len(self._keys)))]
+        order = np.lexsort([whole.steps, *keys] if (whole.steps[1:] < whole.steps[:-1]).any() else keys)
         numbers, steps = whole.series[order], whole.steps[order]
         # Of two snapshots of one series at one step, the later stands.
         newest = np.ones(len(order), bool)
         newest[:-1] = (numbers[1:] != numbers[:-1]) | (steps[1:] != steps[:-1])
         if self._points == "all":
             newest[:-1] |= np.diff(whole.origins[order] >> _PART_SHIFT) != 0
-        return whole.select(order[newest])
+        return whole.select(order if newest.all() else order[newest])
 
     def _rows_of(self, index: int) -> Table:
         part = self.parts[index]

@@ -78,6 +78,17 @@ class Routes:
             response = _json(request, {"error": str(error)}, status)
         return response(environ, start_response)
 
+    def prepare(self) -> bool:
+        """Fills the caches for the tab's first view. Says whether that run's data has begun to arrive."""
+        catalog = self._catalog({})
+        places = catalog.places()
+        name = next(reversed(places), None)
+        if name is None or places[name].stock_splits:
+            return name is not None
+        log = catalog.log(name, places)
+        overview.overview(Query({"run": name, "statistic": "gradient_rms"}, catalog, lambda _: log))
+        return bool(log.series_keys)
+
     def _respond(self, request: Request) -> Response:
         if request.method not in ("GET", "HEAD"):
             raise RequestError(f"The routes answer GET, not {request.method}.", 405)
@@ -89,7 +100,7 @@ class Routes:
         if folder == "static":
             return _reply(request, *assets.read(name))
 
-        catalog = self._catalog(request)
+        catalog = self._catalog(request.environ)
         # One request sees one state of the logdir, and pays once for finding it.
         places = functools.cache(catalog.places)
         log_named: Callable[[str], RunLog] = functools.cache(lambda run: catalog.log(run, places()))
@@ -101,9 +112,9 @@ class Routes:
             raise unknown_name("route", route, PUBLIC)
         return _json(request, PUBLIC[route](Query(request.args.to_dict(), catalog, log_named)))
 
-    def _catalog(self, request: Request) -> Catalog:
-        experiment = plugin_util.experiment_id(request.environ)
-        source = ProviderSource(self._provider, plugin_util.context(request.environ), experiment)
+    def _catalog(self, environ: Any) -> Catalog:
+        experiment = plugin_util.experiment_id(environ)
+        source = ProviderSource(self._provider, plugin_util.context(environ), experiment)
         newest = self._newest
         if newest is None or newest[0] != experiment:
             newest = self._newest = (experiment, Catalog(source))

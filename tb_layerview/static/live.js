@@ -10,7 +10,9 @@ import { state, update, watch } from "./state.js";
 const POLL_MS = 2000;
 
 /** @typedef {import("./api.js").Frame} Frame */
-/** @type {Map<string, {pulse: Frame, layout: Frame, marks: Frame, run: import("./model/run.js").Run}>} */
+/** @typedef {import("./model/run.js").Run} Run */
+/** Until a run has `settled`, its three answers were asked for at once, and may be older than its pulse.
+ * @type {Map<string, {pulse: Frame, layout: Frame, marks: Frame, run: Run, settled: boolean}>} */
 const known = new Map();
 let busy = false;
 let again = false;
@@ -41,7 +43,12 @@ async function readSelected() {
   const names = await getJson("runs");
   update({ names, offline: false });
   // Numbered and dated names put the newest run last.
-  if (!state.runs.length && names.length) return toggleRun(names[names.length - 1]);
+  if (!state.runs.length && names.length) {
+    toggleRun(names[names.length - 1]);
+    // That asks for another refresh, which this one makes needless.
+    await Promise.resolve();
+    again = false;
+  }
 
   const selected = state.runs.slice(0, MAX_RUNS);
   const results = await Promise.allSettled(selected.map(readRun));
@@ -60,10 +67,11 @@ async function readRun(name) {
   const old = known.get(name);
   const get = (/** @type {"pulse" | "layout" | "marks"} */ route) =>
     /** @type {Promise<Frame>} */ (ask(route, { run: name }, old?.[route]));
-  const pulse = await get("pulse");
-  if (pulse === old?.pulse) return old.run;
-  const [layout, marks] = await Promise.all([get("layout"), get("marks")]);
-  const run = buildRun(name, pulse, layout, marks);
-  known.set(name, { pulse, layout, marks, run });
+  const asked = get("pulse");
+  if (old?.settled && (await asked) === old.pulse) return old.run;
+  const [pulse, layout, marks] = await Promise.all([asked, get("layout"), get("marks")]);
+  const unchanged = pulse === old?.pulse && layout === old.layout && marks === old.marks;
+  const run = unchanged ? old.run : buildRun(name, pulse, layout, marks);
+  known.set(name, { pulse, layout, marks, run, settled: !!old?.settled || pulse === old?.pulse });
   return run;
 }
