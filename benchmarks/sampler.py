@@ -3,11 +3,13 @@
     python -m benchmarks.sampler [--quick] [--hidden N] [--draws N]
 
 HMC samples a Bayesian network in 4 chains; the number of leapfrog steps is set to give that pace. Watched
-and unwatched runs alternate. A watched run includes its checkpoints, its final diagnostics and closing the
-recorder. Compiling is left out of both.
+and unwatched runs take turns (see turns.py). A watched run includes its checkpoints, its final
+diagnostics and closing the recorder. Compiling is left out of both.
 """
 
 import argparse
+import contextlib
+import functools
 import importlib
 import statistics
 import tempfile
@@ -17,6 +19,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 import tb_layerview as lv
+from benchmarks.turns import race
 from tb_layerview import tfp as lvtfp
 
 CHAINS = 4
@@ -48,29 +51,24 @@ class Network:
         return tfp.mcmc.SimpleStepSizeAdaptation(hmc, num_adaptation_steps=BLOCK)
 
 
-def traced(network, leapfrogs, draws, _):
-    """A function that samples with TFP's own loop, and returns when its timing began."""
+def traced(network, leapfrogs, draws, watched, tick):
+    """With TFP's own loop."""
     kernel = network.kernel(leapfrogs)
 
     @tf.function(autograph=False)
-    def sample(watched):
+    def sample(count):
         tracer = lvtfp.chain_tracer(network.names) if watched else None
-        return tfp.mcmc.sample_chain(draws, network.start, kernel=kernel, trace_fn=tracer, seed=[0, 0])
+        return tfp.mcmc.sample_chain(count, network.start, kernel=kernel, trace_fn=tracer, seed=[0, 0])
 
-    def run(watched):
-        sample.get_concrete_function(watched)
-        began = time.perf_counter()
-        sample(watched)
-        return began
-
-    return run
+    sample(tf.constant(2))  # A graph is optimized at its first run.
+    with recorder(watched):
+        tick()
+        sample(tf.constant(draws))
 
 
-def in_blocks(network, leapfrogs, draws, jit_compile):
-    """Likewise for `sample_chain`. Its first block, which compiles, is extra and not timed."""
-
-    def run(_):
-        times = []
+def in_blocks(network, leapfrogs, draws, watched, tick, jit_compile):
+    """With ours. Its first block, which compiles, is extra and not timed."""
+    with recorder(watched):
         lvtfp.sample_chain(
             draws + BLOCK,
             network.start,
@@ -78,30 +76,40 @@ def in_blocks(network, leapfrogs, draws, jit_compile):
             seed=0,
             names=network.names,
             jit_compile=jit_compile,
-            on_block=lambda _: times.append(time.perf_counter()),
+            on_block=lambda _: tick(),
         )
-        return times[0]
-
-    return run
 
 
-def seconds(run, watched):
-    with tempfile.TemporaryDirectory() as log_dir:
-        if watched:
-            with lv.Recorder(log_dir):
-                began = run(True)
-        else:
-            began = run(False)
-        return time.perf_counter() - began
+@contextlib.contextmanager
+def recorder(watched):
+    with (
+        tempfile.TemporaryDirectory() as log_dir,
+        lv.Recorder(log_dir) if watched else contextlib.nullcontext(),
+    ):
+        yield
 
 
-def leapfrogs_for_pace(make, network, jit_compile):
+def contend(sampler, hidden, leapfrogs, draws, watched, tick):
+    importlib.import_module("arviz_stats.base")
+    sampler(Network(hidden), leapfrogs, draws, watched, tick)
+
+
+def leapfrogs_for_pace(sampler, hidden):
     leapfrogs = 8
     for _ in range(2):
-        run = make(network, leapfrogs, BLOCK, jit_compile)
-        pace = min(seconds(run, False) for _ in range(2)) / BLOCK
-        leapfrogs = max(round(leapfrogs * DRAW_SECONDS / pace), 1)
+        ticks = []
+        contend(
+            sampler, hidden, leapfrogs, BLOCK, False, lambda ticks=ticks: ticks.append(time.perf_counter())
+        )
+        leapfrogs = max(round(leapfrogs * DRAW_SECONDS * BLOCK / (time.perf_counter() - ticks[0])), 1)
     return leapfrogs
+
+
+SAMPLERS = {
+    "chain_tracer in tf.function": traced,
+    "sample_chain": functools.partial(in_blocks, jit_compile=False),
+    "sample_chain with XLA": functools.partial(in_blocks, jit_compile=True),
+}
 
 
 def main():
@@ -109,29 +117,24 @@ def main():
     parser.add_argument("--quick", action="store_true", help="only check that it runs")
     parser.add_argument("--hidden", type=int, default=16)
     parser.add_argument("--draws", type=int, default=2000)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    draws, repeats = (BLOCK, 1) if options.quick else (options.draws, 3)
-    network = Network(options.hidden)
+    draws, rounds = (BLOCK, 1) if options.quick else (options.draws, options.rounds)
 
     began = time.perf_counter()
     importlib.import_module("arviz_stats.base")
     print(f"Importing arviz-stats, once a process: {time.perf_counter() - began:.2f} s")
-    print(f"{network.weights:,} weights, {CHAINS} chains, {draws:,} draws, median of {repeats}\n")
-    print("| sampler | unwatched, ms a draw | watched | added | least to most |\n|---|---|---|---|---|")
-    for title, make, jit_compile in (
-        ("`chain_tracer` in `tf.function`", traced, False),
-        ("`sample_chain`", in_blocks, False),
-        ("`sample_chain` with XLA", in_blocks, True),
-    ):
-        leapfrogs = 2 if options.quick else leapfrogs_for_pace(make, network, jit_compile)
-        run = make(network, leapfrogs, draws, jit_compile)
-        if make is traced:
-            run(False), run(True)  # A graph is optimized at its first run. No recorder is active.
-        pairs = [(seconds(run, False), seconds(run, True)) for _ in range(repeats)]
-        bare, watched = (1000 * statistics.median(column) / draws for column in zip(*pairs, strict=True))
-        added = [after / before - 1 for before, after in pairs]
-        spread = f"{min(added):.1%} to {max(added):.1%}"
-        print(f"| {title} | {bare:.2f} | {watched:.2f} | {statistics.median(added):.1%} | {spread} |")
+    print(
+        f"{Network(options.hidden).weights:,} weights, {CHAINS} chains, {draws:,} draws, median of {rounds}"
+    )
+    for title, sampler in SAMPLERS.items():
+        leapfrogs = 2 if options.quick else leapfrogs_for_pace(sampler, options.hidden)
+        work = functools.partial(contend, sampler, options.hidden, leapfrogs, draws)
+        races = [race({w: functools.partial(work, w) for w in (False, True)}) for _ in range(rounds)]
+        added = [laps[True].ends[-1] / laps[False].ends[-1] - 1 for laps in races]
+        pace = 1000 * statistics.median(laps[False].ends[-1] for laps in races) / draws
+        spread = f"{statistics.median(added):.1%} [{min(added):.1%}, {max(added):.1%}]"
+        print(f"{title}: a draw takes {pace:.2f} ms; watching adds {spread}", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,14 +2,14 @@
 
     python -m benchmarks.tab_scale [--quick] [--only wide|long|many|live] [--keep DIR]
 
-Each timing starts once TensorBoard has read the files, with the plugin's caches cold, and ends when the
-chart is drawn. The full size needs about 2 GB of disk and 4 GB of memory.
+Each timing has a TensorBoard of its own, and opens the page once that has read the files. The chart is our
+whole overview, or the stock tab's first. The full size needs about 2 GB of disk and 4 GB of memory.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
-import statistics
 import tempfile
 import time
 import urllib.parse
@@ -25,6 +25,7 @@ from tests.serving import eventually, tensorboard
 from tests.tab.driving import VIEWPORT, Tab
 
 DRAWN = 'figure[data-chart="{}"][aria-busy="false"]'
+PAUSE = 5
 STOCK_CHART = "vz-histogram-timeseries .histogram path"
 
 # Does one thing on each animation frame for two seconds, and returns the frames a second.
@@ -99,32 +100,40 @@ def frame_rates(tab, log):
 
 
 def wide(browser, root, quick):
-    series, snapshots, repeats = (120, 20, 1) if quick else (3000, 500, 3)
+    series, snapshots, repeats = (120, 20, 1) if quick else (3000, 500, 5)
     ours, stock = root / f"wide-{series}", root / f"stock-{series}"
     if not ours.exists():
         tab_logs.write_wide(ours / "run", series, snapshots)
     if not stock.exists():
         tab_logs.write_wide_stock(stock / "run", series, snapshots)
-    log, times = f"{series:,} series by {snapshots} snapshots", {"Layers": [], "stock": []}
-    shells = []
-    for repeat in range(repeats):
+    log, shells = f"{series:,} series by {snapshots} snapshots", []
+    times = {(pause, name): [] for pause in (0, PAUSE) for name in ("stock", "Layers")}
+    for repeat, pause in itertools.product(range(repeats), (0, PAUSE)):
         with loaded(stock) as (board, reading), browser.new_page(viewport=VIEWPORT) as page:
-            times["stock"].append(
-                (reading, seconds_until(page, f"{board.url}#histograms", page.locator(STOCK_CHART)))
-            )
+            time.sleep(pause)
+            drawing = seconds_until(page, f"{board.url}#histograms", page.locator(STOCK_CHART))
+            times[pause, "stock"].append((reading, drawing))
         with loaded(ours) as (board, reading), browser.new_page(viewport=VIEWPORT) as page:
+            time.sleep(pause)
             replies = replies_of(page)
             overview = page.frame_locator("iframe").locator(DRAWN.format("overview"))
-            times["Layers"].append((reading, seconds_until(page, f"{board.url}#layerview", overview)))
-            shells.append(seconds_before_the_tab(page))
-            if repeat == repeats - 1:
+            times[pause, "Layers"].append((reading, seconds_until(page, f"{board.url}#layerview", overview)))
+            shells += [seconds_before_the_tab(page)] if pause else []
+            if repeat == repeats - 1 and pause:
                 frame_rates(Tab(page), log)
                 report(f"{log}: largest reply", f"{max(size for _, size in replies):,} bytes")
-    for name, chart in (("stock", "first chart"), ("Layers", "whole overview")):
-        reading, drawing = map(statistics.median, zip(*times[name], strict=True))
-        report(f"{log}: {name}, start and read the files", f"{reading:.2f} s")
-        report(f"{log}: {name}, open the page to {chart}", f"{drawing:.2f} s")
-    report(f"{log}: of each, TensorBoard's own page", f"{statistics.median(shells):.2f} s")
+    for what, pause, parts in [
+        ("command to chart", 0, slice(None)),
+        ("page to chart, opened at once", 0, slice(1, None)),
+        (f"page to chart, opened after {PAUSE} s", PAUSE, slice(1, None)),
+    ]:
+        theirs, own = (np.array(times[pause, name])[:, parts].sum(axis=1) for name in ("stock", "Layers"))
+        ratios = own / theirs
+        seconds = f"Layers {np.median(own):.2f} s, stock {np.median(theirs):.2f} s"
+        report(
+            f"{log}: {what}", f"{seconds}; {np.median(ratios):.2f} [{ratios.min():.2f}, {ratios.max():.2f}]"
+        )
+    report(f"{log}: of each, TensorBoard's own page", f"{np.median(shells):.2f} s")
 
 
 def long(browser, root, quick):

@@ -1,0 +1,96 @@
+"""Runs contenders as processes that have the machine in turns, so that its moods slow them alike.
+
+Two runs of a minute, one after the other, can differ by more than the few percent that are looked for. Here
+all processes but one are stopped, their background threads too, and each has a clock that stops with it.
+"""
+
+import multiprocessing
+import os
+import signal
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+TURN_SECONDS = 0.1
+
+
+class Laps(NamedTuple):
+    ends: np.ndarray
+    """The contender's own clock at each of its ticks and when it returned, from 0 at its first tick."""
+    result: object
+
+
+def race(contenders, seconds=np.inf):
+    """Each contender is called with `tick`, which it calls once it is ready and then after each lap.
+
+    `tick` returns True once all have run for `seconds` after their first lap, and they should then return.
+    """
+    context = multiprocessing.get_context("spawn")
+    over = context.RawValue("b", 0)
+    running, clocks, ends, laps = {}, {}, {}, {}
+    try:
+        for name, work in contenders.items():
+            pipe, theirs = context.Pipe()
+            process = context.Process(target=_contend, args=(work, theirs, over))
+            process.start()
+            theirs.close()
+            running[name], clocks[name], ends[name] = (process, pipe), 0.0, [0.0]
+            pipe.recv()
+            os.kill(process.pid, signal.SIGSTOP)
+            pipe.send(None)
+        while waiting := [name for name in running if name not in laps]:
+            for name in waiting:
+                clocks[name], returned = _turn(*running[name], clocks[name], ends[name])
+                if returned:
+                    laps[name] = Laps(np.array(ends[name]), *returned)
+            over.value = all(len(own) > 1 and own[-1] - own[1] >= seconds for own in ends.values())
+    finally:
+        for process, _ in running.values():
+            process.kill()
+            process.join()
+    return {name: laps[name] for name in contenders}
+
+
+def _turn(process, pipe, clock, ends):
+    began, returned = time.monotonic(), ()
+    os.kill(process.pid, signal.SIGCONT)
+    time.sleep(TURN_SECONDS)
+    os.kill(process.pid, signal.SIGSTOP)
+    length = time.monotonic() - began
+    while not returned and pipe.poll():
+        at, *returned = pipe.recv()
+        ends.append(clock + max(at - began, 0.0))
+    return clock + length, returned
+
+
+def _contend(work, pipe, over):
+    ready = False
+
+    def tick():
+        nonlocal ready
+        pipe.send((time.monotonic(),))
+        if not ready:
+            ready = True
+            pipe.recv()
+        return bool(over.value)
+
+    result = work(tick)
+    pipe.send((time.monotonic(), result))
+    time.sleep(3600)  # Exiting would take time from the others.
+
+
+def lap_seconds(laps, parts=6, *, closing=True):
+    """The mean lap after the first, which holds the compiles: of the whole run, and of each of its parts.
+
+    With `closing`, what follows the last lap, such as closing a log, counts as part of it.
+    """
+    ends = np.append(laps.ends[1:-2], laps.ends[-1 if closing else -2])
+    edges = np.linspace(ends[0], ends[-1], parts + 1)
+    done = np.interp(edges, ends, np.arange(len(ends)))
+    return np.append((edges[-1] - edges[0]) / done[-1], np.diff(edges) / np.diff(done))
+
+
+def spread(values, form=".3f"):
+    """For what `lap_seconds` returns, or a function of it."""
+    return f"{values[0]:{form}} [{values[1:].min():{form}}, {values[1:].max():{form}}]"
