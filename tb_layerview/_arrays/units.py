@@ -69,9 +69,13 @@ def count(output: Any, function: str | None, axis: int) -> Counts | None:
     return Counts(
         units,
         math.prod(x.shape) // units,
-        adapter.count_true((x >= off[0]) & (x <= off[1]), others) if off else None,
+        adapter.count_true(_between(x, *off), others) if off else None,
         adapter.count_true((x <= flat[0]) | (x >= flat[1]), others) if flat else None,
     )
+
+
+def _between(x: Any, low: float, high: float) -> Any:
+    return x <= high if low == -_INF else (x >= low) & (x <= high)
 
 
 def verdict(calls: Sequence[Counts]) -> Units:

@@ -140,6 +140,7 @@ class Stepper:
         def around(run: Callable[[], Any], region: Any) -> tuple[Any, dict[str, Any]]:
             relays = full and backend.traces and host_calls
             taps.on_output = (lambda path, outputs: self._relay(path, outputs, region)) if relays else None
+            taps.condense = None if full else backend.condenser(self.model)
             with taps.installed(), self.summaries.writer(), contextlib.ExitStack() as stack:
                 logged = [] if host_calls else stack.enter_context(capture.capturing(full))
                 outputs = run()

@@ -46,6 +46,8 @@ class Taps:
         self.losses: list[tuple[str, Any, Any]] = []
         """The attribute's name, the loss, and the prediction that it was of."""
         self.on_output: Callable[[str, Any], None] | None = None
+        self.condense: Callable[[Any], Any] | None = None
+        """Gives what is kept in place of a layer's outputs."""
         self.optimizers = _held(model, keras.optimizers.Optimizer) if training else {}
 
         self._model, self._eager = model, eager
@@ -96,7 +98,7 @@ class Taps:
         @functools.wraps(call)
         def tap(*args: Any, **kwargs: Any) -> Any:
             outputs = call(*args, **kwargs)
-            self.outputs.append((path, outputs))
+            self.outputs.append((path, self.condense(outputs) if self.condense else outputs))
             if self.on_output is not None:
                 self.on_output(path, outputs)
             return outputs

@@ -1,4 +1,4 @@
-"""What is kept on every step: gradient norms, and sums that tell where a NaN or Inf began."""
+"""What is kept on every step: gradient norms, and peaks that tell where a NaN or Inf began."""
 
 from __future__ import annotations
 
@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 from tb_layerview._core import paths
 from tb_layerview.torch import _internals
 
-_MOST_SUMS = 4096
+_MOST_PEAKS = 4096
+_SMALL = 2**17
 _STRETCH = 2**20
+_FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
 def to_host(numbers: Sequence[Any]) -> NDArray[np.float64]:
@@ -40,8 +42,8 @@ def layer_norms(gradients: Mapping[str, Any]) -> tuple[list[str], NDArray[np.flo
     found = to_host(norms(tensors))
     for i in np.flatnonzero(np.isinf(found)):
         # The squares of finite values may have overflowed.
-        peak = tensors[i].abs().max()
-        found[i] = float(peak) * float((tensors[i] / peak).norm()) if peak.isfinite() else math.inf
+        top = peak(tensors[i])
+        found[i] = float(top) * float((tensors[i] / top).norm()) if top.isfinite() else math.inf
     layers: dict[str, float] = {}
     for path, norm in zip(gradients, found.tolist(), strict=True):
         layer = paths.parent(path)
@@ -50,10 +52,22 @@ def layer_norms(gradients: Mapping[str, Any]) -> tuple[list[str], NDArray[np.flo
 
 
 def _condensed(tensor: Any) -> Any:
-    """A tensor of the same norm. On a CPU, that of 38M float32 in one go is off by 0.3%."""
-    if tensor.numel() <= _STRETCH or not tensor.is_cpu:
+    """A tensor of the same norm. On a CPU, `dot` is twice as fast, and in stretches it is more exact."""
+    if tensor.numel() <= _SMALL or not tensor.is_cpu:
         return tensor
-    return torch.stack(_internals.norms(tensor.reshape(-1).split(_STRETCH)))
+    return torch.stack([part.dot(part) for part in tensor.reshape(-1).split(_STRETCH)]).sqrt()
+
+
+def peak(tensor: Any) -> Any:
+    """The largest magnitude. Unlike a sum, it is finite whenever all elements are."""
+    if type(tensor) is not torch.Tensor:
+        return tensor.detach().abs().max()  # A subclass such as DTensor may lack the quicker operation.
+    low, high = torch.aminmax(tensor.detach())
+    return torch.maximum(high, -low)
+
+
+def has_peak(tensor: Any) -> bool:
+    return tensor.dtype in _FLOATS and tensor.layout == torch.strided and tensor.numel() > 0
 
 
 def _plain(gradient: Any) -> Any:
@@ -66,39 +80,39 @@ def _plain(gradient: Any) -> Any:
     return gradient.float() if gradient.element_size() < 4 else gradient
 
 
-class Sums:
-    """Sums by layer, in the order of their arrival. They stay on the device until asked for."""
+class Peaks:
+    """Peaks by layer, in the order of their arrival. They stay on the device until asked for."""
 
     def __init__(self) -> None:
         self._entries: list[tuple[str, Any]] = []
-        self._limit = _MOST_SUMS
+        self._limit = _MOST_PEAKS
 
     def __bool__(self) -> bool:
         return bool(self._entries)
 
-    def add(self, path: str, total: Any) -> None:
-        self._entries.append((path, total))
+    def add(self, path: str, value: Any) -> None:
+        self._entries.append((path, value))
         if len(self._entries) > self._limit:
             broken = set(self.broken())
-            self._entries = [(p, total.new_full((), math.nan if p in broken else 0.0)) for p in self.order()]
-            self._limit = _MOST_SUMS + len(self._entries)
+            self._entries = [(p, value.new_full((), math.nan if p in broken else 0.0)) for p in self.order()]
+            self._limit = _MOST_PEAKS + len(self._entries)
 
     def order(self) -> list[str]:
         return list(dict.fromkeys(path for path, _ in self._entries))
 
     def broken(self) -> list[str]:
-        """The layers with a sum that is not finite, the earliest first."""
-        finite = np.isfinite(to_host([total for _, total in self._entries]))
+        """The layers with a peak that is not finite, the earliest first."""
+        finite = np.isfinite(to_host([value for _, value in self._entries]))
         return [self._entries[i][0] for i in np.flatnonzero(~finite)]
 
 
 class Trail:
-    """The sums of one step."""
+    """The peaks of one step."""
 
     def __init__(self) -> None:
-        self.forward = Sums()
-        self.output_gradients = Sums()
-        self.backward = Sums()
+        self.forward = Peaks()
+        self.output_gradients = Peaks()
+        self.backward = Peaks()
 
     def first_backward(self, layers: Sequence[str]) -> str | None:
         """Of the layers whose gradient arrived broken, the one that ran last."""
@@ -150,9 +164,6 @@ class Checks:
             or _internals.is_transforming()
         ):
             return
-        if gradient.layout == torch.strided and gradient.is_floating_point():
-            total = gradient.detach().sum(dtype=torch.float32 if gradient.element_size() < 4 else None)
-            if layer is None:
-                self.trail.output_gradients.add("", total)
-            else:
-                self.trail.backward.add(layer, total)
+        if has_peak(gradient):
+            peaks = self.trail.output_gradients if layer is None else self.trail.backward
+            peaks.add(layer or "", peak(gradient))

@@ -138,8 +138,8 @@ class _Watcher:
             if self._taps.armed:
                 self._activations.end_pass(outputs, self._snapshots.anatomy.parameters.values())
 
-    def total(self, tap: Tap, total: Any) -> None:
-        self._checks.trail.forward.add(tap.path, total)
+    def peak(self, tap: Tap, value: Any) -> None:
+        self._checks.trail.forward.add(tap.path, value)
 
     def output(self, tap: Tap, index: int, tensor: Any) -> None:
         if self._taps.armed:

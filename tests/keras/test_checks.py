@@ -38,6 +38,19 @@ def test_the_first_non_finite_layer_is_named_between_snapshots(tmp_path, capsys,
     assert capsys.readouterr().out.count("step 5, in the forward pass, at fault") == 1
 
 
+def test_among_large_outputs_the_first_that_is_not_finite_is_named_and_not_a_huge_one(tmp_path):
+    huge = layers.Dense(4096, name="huge", kernel_initializer="ones")
+    overflow = layers.Lambda(lambda x: x * -1e3, name="overflow")
+    model = keras.Sequential([keras.Input((1,)), huge, overflow, layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    x = np.ones((3 * BATCH, 1), "float32")
+    x[2 * BATCH] = 1e37
+
+    run = fit(model, tmp_path, x, x * 0, histogram_freq="100 steps")
+
+    assert [(mark.step, mark.path) for mark in log_of(run).marks_of(marks.NonFinite)] == [(3, "overflow")]
+
+
 def test_a_fault_in_the_backward_pass_is_said_to_be_inferred_and_snapshot_once(tmp_path):
     model, x, y = with_fault(ops.sqrt)
 

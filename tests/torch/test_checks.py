@@ -59,6 +59,19 @@ def train_into(log_dir, fault, *, compiled=False, scaler=None, **options):
     return marks_in(log_dir, NonFinite)
 
 
+def test_a_layer_whose_outputs_are_huge_but_finite_is_not_blamed(tmp_path):
+    model = nn.Sequential(nn.Linear(1, 64), nn.Linear(64, 1))
+    nn.init.constant_(model[0].weight, 1e38)
+    nn.init.ones_(model[1].weight)
+    optimizer = sgd(model)
+    with lv.Recorder(tmp_path):
+        watch(model, optimizer)
+        model(torch.ones(8, 1)).square().mean().backward()
+        optimizer.step()
+
+    assert [(mark.path, mark.phase) for mark in marks_in(tmp_path, NonFinite)] == [("1", "forward")]
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(
     "expected",

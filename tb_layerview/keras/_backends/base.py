@@ -99,6 +99,10 @@ class Backend(abc.ABC):
         """The stored elements of a sparse or ragged tensor; any other as it is."""
         return tensor
 
+    def condenser(self, model: Any) -> Callable[[Any], Any] | None:
+        """A function from a layer's outputs to something smaller that is as finite, if that saves time."""
+        return None
+
     def squares(self, tensors: Sequence[Any]) -> Any:
         """The vector of each tensor's sum of squares."""
         return ops.stack([ops.sum(ops.square(ops.cast(tensor, "float32"))) for tensor in tensors])

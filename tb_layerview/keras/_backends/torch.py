@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from tb_layerview.keras._backends import base
-from tb_layerview.torch._checks import norms
+from tb_layerview.torch._checks import has_peak, norms, peak
+
+_LARGE = 2**14
 
 
 class Torch(base.Backend):
@@ -36,11 +38,21 @@ class Torch(base.Backend):
     def keep(self, value: Any) -> Any:
         return value.detach().clone()
 
+    def condenser(self, model: Any) -> Callable[[Any], Any] | None:
+        # Outputs that outlive the backward pass cost fresh pages on every step. Compiled, this would
+        # cost a second graph.
+        return None if self.is_compiled(model) else _condensed
+
     def squares(self, tensors: Sequence[Any]) -> Any:
         return torch.stack(norms(tensors)).square()
 
     def all_finite(self, tensors: Sequence[Any]) -> Any:
         return all(math.isfinite(tensor.sum(dtype=torch.float32)) for tensor in tensors)
+
+
+def _condensed(outputs: Any) -> Any:
+    large = type(outputs) is torch.Tensor and not outputs.is_nested and outputs.numel() > _LARGE
+    return peak(outputs) if large and has_peak(outputs) else outputs
 
 
 BACKEND = Torch()
