@@ -1,16 +1,17 @@
-"""What watching adds to a sampler whose draws take about 5 ms.
+"""What watching adds to a sampler whose draws take about 6 ms.
 
     python -m benchmarks.sampler [--quick] [--hidden N] [--draws N]
 
 HMC samples a Bayesian network in 4 chains; the number of leapfrog steps is set to give that pace. Watched
 and unwatched runs take turns (see turns.py). A watched run includes its checkpoints, its final
-diagnostics and closing the recorder. Compiling is left out of both.
+diagnostics and closing the recorder. Imports and compiling are left out of both.
 """
 
 import argparse
 import contextlib
 import functools
 import importlib
+import os
 import statistics
 import tempfile
 import time
@@ -24,7 +25,7 @@ from tb_layerview import tfp as lvtfp
 
 CHAINS = 4
 INPUTS = 8
-DRAW_SECONDS = 0.005
+DRAW_SECONDS = 0.006
 BLOCK = 100
 
 
@@ -90,7 +91,7 @@ def recorder(watched):
 
 
 def contend(sampler, hidden, leapfrogs, draws, watched, tick):
-    importlib.import_module("arviz_stats.base")
+    importlib.import_module("tb_layerview._record.sampling.convergence")
     sampler(Network(hidden), leapfrogs, draws, watched, tick)
 
 
@@ -121,9 +122,7 @@ def main():
     options = parser.parse_args()
     draws, rounds = (BLOCK, 1) if options.quick else (options.draws, options.rounds)
 
-    began = time.perf_counter()
-    importlib.import_module("arviz_stats.base")
-    print(f"Importing arviz-stats, once a process: {time.perf_counter() - began:.2f} s")
+    os.environ["TQDM_DISABLE"] = "1"
     print(
         f"{Network(options.hidden).weights:,} weights, {CHAINS} chains, {draws:,} draws, median of {rounds}"
     )

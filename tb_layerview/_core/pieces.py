@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import functools
 import math
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -15,6 +13,7 @@ from numpy.typing import NDArray
 
 from tb_layerview._core import tally
 from tb_layerview._core.grid import TAIL_BINS, Grid, thresholds
+from tb_layerview._core.parallel import in_parallel
 from tb_layerview._core.tally import Moments, Tally
 
 CHUNK = 2**17
@@ -98,15 +97,7 @@ class HostPiece:
             screened = self._screen(span, edges, sample_size) if self.size > EXACT_LIMIT else None
             return screened or self._sort(span, edges)
 
-        if len(starts) == 1:
-            return stretch(0)
-        # NumPy's loops release the GIL, and training waits for the result anyway.
-        try:
-            with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
-                parts = pool.map(stretch, starts)
-        except RuntimeError:  # Pools refuse work once the main thread has ended.
-            parts = map(stretch, starts)
-        return tally.merge(list(parts))
+        return tally.merge(in_parallel(stretch, starts))
 
     def _chunks(self, span: range, dtype: np.dtype[Any]) -> Iterator[NDArray[Any]]:
         array = self.array.T if self.array.flags.f_contiguous else self.array

@@ -21,7 +21,10 @@ def encode(blocks: Mapping[DrawKey, Draws]) -> bytes:
         arrays[f"warmup{i}"] = block.warmup.astype(np.uint8)
         arrays[f"elements{i}"] = np.diff(block.elements, prepend=0)
         arrays[f"values{i}"] = block.values
-    return payload.pack({"draws": entries}, arrays)
+    floats = sum(block.values.nbytes for block in blocks.values() if block.values.dtype.kind == "f")
+    return payload.pack(
+        {"draws": entries}, arrays, noise=floats > 0.8 * sum(a.nbytes for a in arrays.values())
+    )
 
 
 def decode(data: bytes) -> dict[DrawKey, Draws]:

@@ -30,8 +30,13 @@ class Payload:
     arrays: Mapping[str, NDArray[Any]]
 
 
-def pack(header: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]] | None = None) -> bytes:
-    """Integers are stored in the narrowest type that holds them; floats as they are given."""
+def pack(
+    header: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]] | None = None, *, noise: bool = False
+) -> bytes:
+    """Integers are stored in the narrowest type that holds them; floats as they are given.
+
+    With `noise` the arrays would hardly shrink, and no time is spent trying.
+    """
     stored = {name: _narrow(array) for name, array in (arrays or {}).items()}
     layout = [[name, array.dtype.str[1:], *array.shape] for name, array in stored.items()]
     parts = [json.dumps([header, layout], separators=(",", ":")).encode(), b"\n"]
@@ -43,7 +48,7 @@ def pack(header: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]] | None = 
     if len(parts[0]) > MAX_HEADER_BYTES:
         raise FormatError(f"a header of {len(parts[0]):,} bytes is over the limit of {MAX_HEADER_BYTES:,}")
     strategy = zlib.Z_RLE if len(plain) > 4 * len(parts[0]) else zlib.Z_DEFAULT_STRATEGY
-    compressor = zlib.compressobj(6, zlib.DEFLATED, -15, 5, strategy)
+    compressor = zlib.compressobj(0 if noise else 6, zlib.DEFLATED, -15, 5, strategy)
     body = struct.pack("<H", FORMAT_VERSION) + compressor.compress(plain) + compressor.flush()
     return struct.pack("<I", google_crc32c.value(body)) + body
 

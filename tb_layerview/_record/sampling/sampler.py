@@ -115,7 +115,7 @@ class Sampler:
     def catch_up(self) -> None:
         """Brings the diagnostics up to date, if their budget allows."""
         self.settle()
-        if self._pace.affordable():
+        if self._pace.affordable(self._length()):
             self.diagnose()
 
     def diagnose(self) -> None:

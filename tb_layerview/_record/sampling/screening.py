@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft, special
 
+from tb_layerview._core.parallel import in_parallel
+
 _CHUNK_VALUES = 2**17
 
 
@@ -22,8 +24,14 @@ def estimates(values: NDArray[Any]) -> NDArray[np.float64]:
     # A tie's rank is a mean, so ranks come in halves.
     scores = special.ndtri((np.arange(2 * total - 1) / 2 + 5 / 8) / (total + 1 / 4)).astype(np.float32)
     width = max(_CHUNK_VALUES // total, 1)
-    chunks = (np.moveaxis(values[:, :, i : i + width], 2, 0) for i in range(0, elements, width))
-    return np.concatenate([_estimates(np.ascontiguousarray(chunk), scores) for chunk in chunks], axis=1)
+
+    def of_chunk(first: int) -> NDArray[np.float64]:
+        with np.errstate(all="ignore"):
+            return _estimates(
+                np.ascontiguousarray(np.moveaxis(values[:, :, first : first + width], 2, 0)), scores
+            )
+
+    return np.concatenate(in_parallel(of_chunk, range(0, elements, width)), axis=1)
 
 
 def _estimates(values: NDArray[Any], scores: NDArray[np.float32]) -> NDArray[np.float64]:
