@@ -1,4 +1,4 @@
-"""What is kept on every step: gradient norms, and peaks that tell where a NaN or Inf began."""
+"""What is kept on every step: gradient norms, and witnesses that tell where a NaN or Inf began."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tb_layerview._core import paths
 from tb_layerview.torch import _internals
 
-_MOST_PEAKS = 4096
+_MOST_WITNESSES = 4096
 _SMALL = 2**17
 _STRETCH = 2**20
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -42,7 +42,7 @@ def layer_norms(gradients: Mapping[str, Any]) -> tuple[list[str], NDArray[np.flo
     found = to_host(norms(tensors))
     for i in np.flatnonzero(np.isinf(found)):
         # The squares of finite values may have overflowed.
-        top = peak(tensors[i])
+        top = tensors[i].abs().max()
         found[i] = float(top) * float((tensors[i] / top).norm()) if top.isfinite() else math.inf
     layers: dict[str, float] = {}
     for path, norm in zip(gradients, found.tolist(), strict=True):
@@ -58,15 +58,19 @@ def _condensed(tensor: Any) -> Any:
     return torch.stack([part.dot(part) for part in tensor.reshape(-1).split(_STRETCH)]).sqrt()
 
 
-def peak(tensor: Any) -> Any:
-    """The largest magnitude. Unlike a sum, it is finite whenever all elements are."""
+def witness(tensor: Any) -> Any:
+    """One number that is finite exactly if all elements are. A sum will not always do, as it overflows."""
+    tensor = tensor.detach()
     if type(tensor) is not torch.Tensor:
-        return tensor.detach().abs().max()  # A subclass such as DTensor may lack the quicker operation.
-    low, high = torch.aminmax(tensor.detach())
+        return tensor.abs().max()  # A subclass such as DTensor may lack the quicker operations.
+    readable = tensor.is_cpu and not torch.compiler.is_compiling() and not _internals.is_transforming()
+    if readable and math.isfinite(total := tensor.sum()):
+        return total
+    low, high = torch.aminmax(tensor)
     return torch.maximum(high, -low)
 
 
-def has_peak(tensor: Any) -> bool:
+def has_witness(tensor: Any) -> bool:
     return tensor.dtype in _FLOATS and tensor.layout == torch.strided and tensor.numel() > 0
 
 
@@ -80,12 +84,12 @@ def _plain(gradient: Any) -> Any:
     return gradient.float() if gradient.element_size() < 4 else gradient
 
 
-class Peaks:
-    """Peaks by layer, in the order of their arrival. They stay on the device until asked for."""
+class Witnesses:
+    """Witnesses by layer, in the order of their arrival. They stay on the device until asked for."""
 
     def __init__(self) -> None:
         self._entries: list[tuple[str, Any]] = []
-        self._limit = _MOST_PEAKS
+        self._limit = _MOST_WITNESSES
 
     def __bool__(self) -> bool:
         return bool(self._entries)
@@ -95,24 +99,24 @@ class Peaks:
         if len(self._entries) > self._limit:
             broken = set(self.broken())
             self._entries = [(p, value.new_full((), math.nan if p in broken else 0.0)) for p in self.order()]
-            self._limit = _MOST_PEAKS + len(self._entries)
+            self._limit = _MOST_WITNESSES + len(self._entries)
 
     def order(self) -> list[str]:
         return list(dict.fromkeys(path for path, _ in self._entries))
 
     def broken(self) -> list[str]:
-        """The layers with a peak that is not finite, the earliest first."""
+        """The layers with a witness that is not finite, the earliest first."""
         finite = np.isfinite(to_host([value for _, value in self._entries]))
         return [self._entries[i][0] for i in np.flatnonzero(~finite)]
 
 
 class Trail:
-    """The peaks of one step."""
+    """The witnesses of one step."""
 
     def __init__(self) -> None:
-        self.forward = Peaks()
-        self.output_gradients = Peaks()
-        self.backward = Peaks()
+        self.forward = Witnesses()
+        self.output_gradients = Witnesses()
+        self.backward = Witnesses()
 
     def first_backward(self, layers: Sequence[str]) -> str | None:
         """Of the layers whose gradient arrived broken, the one that ran last."""
@@ -164,6 +168,6 @@ class Checks:
             or _internals.is_transforming()
         ):
             return
-        if has_peak(gradient):
-            peaks = self.trail.output_gradients if layer is None else self.trail.backward
-            peaks.add(layer or "", peak(gradient))
+        if has_witness(gradient):
+            witnesses = self.trail.output_gradients if layer is None else self.trail.backward
+            witnesses.add(layer or "", witness(gradient))

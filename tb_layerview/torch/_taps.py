@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from tb_layerview.torch import _internals, _walk
-from tb_layerview.torch._checks import has_peak, peak
+from tb_layerview.torch._checks import has_witness, witness
 
 MOST_OUTPUTS = 8
 _HARMLESS = (nn.Dropout, nn.Identity, nn.Flatten, nn.ReLU, nn.Sequential)
@@ -24,8 +24,8 @@ class Listener(Protocol):
     def output(self, tap: Tap, index: int, tensor: Any) -> None:
         """While the taps are armed, for each tensor that a module returns."""
 
-    def peak(self, tap: Tap, value: Any) -> None:
-        """On every step: the largest magnitude in a module's first output."""
+    def witness(self, tap: Tap, value: Any) -> None:
+        """On every step: a number that is as finite as a module's first output."""
 
 
 class Taps:
@@ -83,8 +83,8 @@ class Tap(_internals.Hook):
         elif not _is_exporting():
             # An operator of our own stays in the graph, so nothing breaks it.
             tensors = tensors_in(output)
-            if self.checked and tensors and has_peak(tensors[0]):
-                _OBSERVE(peak(tensors[0]), self.number, -1)
+            if self.checked and tensors and has_witness(tensors[0]):
+                _OBSERVE(witness(tensors[0]), self.number, -1)
             if taps.armed:
                 for index, tensor in enumerate(tensors):
                     _OBSERVE(tensor.detach(), self.number, index)
@@ -141,8 +141,8 @@ def _show_eagerly(tap: Tap, output: Any) -> None:
     if not (tap.checked or tap.taps.armed) or not _is_real_pass():
         return
     tensors = tensors_in(output)
-    if tap.checked and tensors and has_peak(tensors[0]):
-        tap.taps.listener.peak(tap, peak(tensors[0]))
+    if tap.checked and tensors and has_witness(tensors[0]):
+        tap.taps.listener.witness(tap, witness(tensors[0]))
     if tap.taps.armed:
         for index, tensor in enumerate(tensors):
             tap.taps.listener.output(tap, index, tensor.detach())
@@ -159,12 +159,12 @@ def _end_eagerly(taps: Taps, output: Any) -> None:
 
 
 def _observe(tensor: Any, number: Any, index: int) -> None:
-    """Runs inside a compiled graph. The index of a peak is -1."""
+    """Runs inside a compiled graph. The index of a witness is -1."""
     tap = _taps.get(int(number))
     if tap is None or not _is_real_pass():
         return
     if index < 0:
-        tap.taps.listener.peak(tap, tensor.clone())  # The graph reuses its buffers.
+        tap.taps.listener.witness(tap, tensor.clone())  # The graph reuses its buffers.
     else:
         tap.taps.listener.output(tap, index, tensor)
 

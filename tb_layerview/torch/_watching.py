@@ -138,7 +138,7 @@ class _Watcher:
             if self._taps.armed:
                 self._activations.end_pass(outputs, self._snapshots.anatomy.parameters.values())
 
-    def peak(self, tap: Tap, value: Any) -> None:
+    def witness(self, tap: Tap, value: Any) -> None:
         self._checks.trail.forward.add(tap.path, value)
 
     def output(self, tap: Tap, index: int, tensor: Any) -> None:

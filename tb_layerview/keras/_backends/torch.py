@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tb_layerview.keras._backends import base
-from tb_layerview.torch._checks import has_peak, norms, peak
+from tb_layerview.torch._checks import has_witness, norms, witness
 
 _LARGE = 2**14
 
@@ -52,7 +52,7 @@ class Torch(base.Backend):
 
 def _condensed(outputs: Any) -> Any:
     large = type(outputs) is torch.Tensor and not outputs.is_nested and outputs.numel() > _LARGE
-    return peak(outputs) if large and has_peak(outputs) else outputs
+    return witness(outputs) if large and has_witness(outputs) else outputs
 
 
 BACKEND = Torch()
