@@ -39,7 +39,7 @@ oldest: ## A smoke test on the oldest releases that setup.py admits
 	KERAS_BACKEND=torch $(OLDEST)/bin/python -m pytest -q -p no:cacheprovider tests/packaging/test_smoke.py
 
 bench: $(DEV) browser ## The benchmarks; leave the machine to them
-	$(BIN)/python -m benchmarks.recording
+	$(BIN)/python -m benchmarks.recording --snapshots 500
 	for backend in $(BACKENDS); do KERAS_BACKEND=$$backend $(BIN)/python -m benchmarks.fit || exit 1; done
 	$(BIN)/python -m benchmarks.watch
 	$(BIN)/python -m benchmarks.sampler

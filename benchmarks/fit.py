@@ -47,6 +47,8 @@ def train(shape, who, directory, tick):
 
         def on_train_batch_begin(self, batch, logs=None):
             self.seen += 1
+            if self.seen == LAP:
+                keras.ops.convert_to_numpy(self.model.weights[-1])  # Waits for the steps under way.
             if self.seen % LAP == 0 and tick():
                 self._model.stop_training = True
 

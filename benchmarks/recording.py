@@ -1,4 +1,4 @@
-"""Snapshots, memory, bytes, reading and TensorBoard's start-up, beside the peers.
+"""Snapshots, memory, growth, bytes, reading and TensorBoard's start-up, beside the peers.
 
     python -m benchmarks.recording [--quick] [--snapshots 500] [ROW ...]
 
@@ -155,6 +155,28 @@ def memory(directory, args):
     print("The recording process:", alone(memory_over_steps, 10**6 // scale))
 
 
+def growth(directory, args):
+    def snapshot(tensors):
+        return lambda step: (rec.log_tensors(tensors, step=step), rec.flush())
+
+    def points(count):
+        def work(number):
+            with lv.Recorder(directory / f"{count}-{number}") as own:
+                for step in range(count):
+                    own.log_scalars({"loss": 1.0}, step=step)
+
+        return work
+
+    unit = 10 if args.quick else 100
+    with lv.Recorder(directory / "snapshots") as rec:
+        for title, make in {
+            "series": lambda times: snapshot(weights(3 * unit * times, 1_024)),
+            "parameters": lambda times: snapshot(weights(1, 100_000 * unit * times)),
+            "steps": lambda times: points(1_000 * unit * times),
+        }.items():
+            compare(f"Growth in {title}", {"once": make(1), "ten times": make(10)}, min(args.rounds, 3))
+
+
 def size_of(directory):
     return sum(file.stat().st_size for file in directory.rglob("*") if file.is_file())
 
@@ -261,6 +283,7 @@ ROWS = {
     "large": large,
     "small": small,
     "memory": memory,
+    "growth": growth,
     "bytes": sizes,
     "reading": reading,
     "start-up": start_up,

@@ -40,7 +40,8 @@ def race(contenders, seconds=np.inf):
             os.kill(process.pid, signal.SIGSTOP)
             pipe.send(None)
         while waiting := [name for name in running if name not in laps]:
-            for name in waiting:
+            # First laps differ by their compiles. What follows them must be run side by side.
+            for name in [name for name in waiting if len(ends[name]) == 1] or waiting:
                 clocks[name], returned = _turn(*running[name], clocks[name], ends[name])
                 if returned:
                     laps[name] = Laps(np.array(ends[name]), *returned)
