@@ -1,4 +1,4 @@
-// What a run says about itself: notes, the cost of recording it, and its settings.
+// What a run says about itself: notes, the cost of its snapshots, and its settings.
 
 import { goTo } from "../actions.js";
 import { h, openDialog, table } from "../dom.js";
@@ -23,7 +23,7 @@ export function notesView() {
 export function costText({ cost }) {
   if (!cost) return "";
   const compiling = cost.compile_seconds ? `, ${number(cost.compile_seconds, 2)} s to compile once` : "";
-  return `Recording took ${percent(cost.share)} of wall time${compiling}`;
+  return `Snapshots took ${percent(cost.share)} of wall time${compiling}`;
 }
 
 /** @param {unknown} value */
