@@ -34,4 +34,9 @@ class Caller:
 
     def variable(self, name: str) -> Any:
         """One of the call's arguments, which Keras does not pass on to callbacks."""
-        return self._frame.f_locals.get(name) if self._frame else None
+        variables = self._frame.f_locals if self._frame else {}
+        value = variables.get(name)
+        if isinstance(variables, dict):
+            # Before Python 3.13 this is a copy that the frame keeps, and with it the first epoch's iterator.
+            variables.clear()
+        return value

@@ -14,6 +14,7 @@ import pytest
 import tb_layerview as lv
 from tb_layerview._record import active
 from tb_layerview.keras import LayerView
+from tb_layerview.keras._caller import Caller
 from tests.keras.models import BATCH, assert_snapshot, data, fit, mlp, sgd_by_hand
 
 pytestmark = pytest.mark.slow
@@ -222,3 +223,18 @@ def test_a_cell_that_is_run_again_leaves_nothing_behind(tmp_path):
     assert len(lv.read_runs(tmp_path)) == 3
     assert [reference() for reference in callbacks[:2]] == [None, None]
     assert not any("layerview" in thread.name for thread in threading.enumerate())
+
+
+def test_reading_an_argument_of_fit_keeps_none_of_its_other_variables_alive():
+    source = """
+def fit(batch_size):
+    iterator = set()
+    alive = weakref.ref(iterator)
+    found = Caller().variable("batch_size")
+    iterator = None
+    return found, batch_size, alive()
+"""
+    namespace = {"__name__": "keras.trainer", "weakref": weakref, "Caller": Caller}
+    exec(source, namespace)
+
+    assert namespace["fit"](8) == (8, 8, None)
