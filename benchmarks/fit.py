@@ -58,8 +58,21 @@ def train(shape, who, directory, tick):
     if who == "stock":
         callbacks.append(keras.callbacks.TensorBoard(f"{directory}/stock", update_freq="batch"))
     model, x, y = mlp(*shape)
+    data = {"x": x, "y": y, "batch_size": shape[2]}
+    if keras.config.backend() == "tensorflow":
+        data = {"x": untuned_dataset(x, y, shape[2]), "shuffle": False}
     tick()
-    model.fit(x, y, batch_size=shape[2], epochs=10**6, verbose=0, callbacks=callbacks)
+    model.fit(**data, epochs=10**6, verbose=0, callbacks=callbacks)
+
+
+def untuned_dataset(x, y, batch):
+    """In a process that is stopped and continued, the iterators that Keras makes can take a minute to end."""
+    import tensorflow as tf
+
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    batches = (x.reshape(-1, batch, x.shape[1]), y.reshape(-1, batch))
+    return tf.data.Dataset.from_tensor_slices(batches).with_options(options)
 
 
 def race_on(shape, names, directory, seconds):
