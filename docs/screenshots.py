@@ -51,7 +51,7 @@ def train_deep(log_dir, faulty):
     def break_bias(epoch, logs):
         if faulty and epoch == 10:
             bias = blocks[BROKEN_BLOCK - 1].get_layer("dense").bias
-            bias.assign(np.where(np.arange(64) < 8, bias.numpy(), -10))
+            bias.assign(np.where(np.arange(64) < 8, bias.numpy(), -50))
 
     def block(name):
         return keras.Sequential(
