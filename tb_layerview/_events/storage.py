@@ -76,14 +76,15 @@ class Location:
 
     def walk(self) -> Iterator[tuple[str, list[str]]]:
         """Each directory from here down, as a relative path with "/", and its files' names."""
-        seen = set()
+        above: dict[str, tuple[str, ...]] = {self.path: ()}
         for root, directories, files in os.walk(self.path, followlinks=True):
-            real = os.path.realpath(root)
-            if real in seen:
+            real, outer = os.path.realpath(root), above.pop(root)
+            # Only a loop is cut. A link such as "latest" is listed beside its target, as in TensorBoard.
+            if real in outer:
                 directories.clear()
                 continue
-            seen.add(real)
             directories.sort()
+            above.update((os.path.join(root, name), (*outer, real)) for name in directories)
             yield os.path.relpath(root, self.path).replace(os.sep, "/"), sorted(files)
 
     def open(self) -> IO[bytes]:

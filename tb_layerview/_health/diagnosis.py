@@ -52,12 +52,15 @@ Nothing explains `non-finite` away: a script that looks for it must find it in t
 
 
 def diagnose(run: Run) -> list[Finding]:
-    """What went wrong in a run, worst first; an empty list if nothing did."""
+    """What went wrong in a run, worst first; an empty list if nothing did.
+
+    Points that a resume has replaced are not judged.
+    """
     if not isinstance(run, Run):
         raise ArgumentTypeError(
             f"diagnose takes a Run, as in diagnose(read_run(log_dir)); got {type(run).__name__}."
         )
-    return findings_of(log_of(run))
+    return findings_of(log_of(run).current())
 
 
 def findings_of(log: RunLog) -> list[Finding]:

@@ -42,12 +42,11 @@ class Catalog:
 
     def places(self) -> dict[str, layout.Place]:
         directories = self.source.directories()
-        ours = layout.find_runs(directories)
-        self._places = ours
+        ours = self._places = layout.find_runs(self._segments(directories))
         return ours | layout.find_stock_logs(self._stock_directories(directories, ours), ours)
 
     def names(self) -> list[str]:
-        """Reads no records, unless it must tell our standard directories from a stock log beside them."""
+        """Reads records only where it must tell a directory of ours from a stock log."""
         return list(self.places())
 
     def log(self, name: str, places: dict[str, layout.Place] | None = None) -> RunLog:
@@ -81,9 +80,18 @@ class Catalog:
         run.segments = {d: run.segments.get(d) or Segment(d, self._pages) for d in place.directories}
         return tuple(segment.refresh(self.source) for segment in run.segments.values())
 
+    def _segments(self, directories: list[str]) -> list[str]:
+        found = [directory for directory in directories if layout.segment_name(directory)]
+        # A stock log is often named by date and time, and "20260101-093000" looks like a segment.
+        topmost = [directory for directory in found if "/" not in directory]
+        if topmost and not self.source.tags(min(topmost)):
+            return [directory for directory in found if "/" in directory]
+        return found
+
     def _stock_directories(self, directories: list[str], ours: dict[str, layout.Place]) -> list[str]:
         source, present = self.source, set(directories)
-        others = source.stock.foreign([d for d in directories if not layout.segment_name(d)])
+        segments = {directory for place in ours.values() for directory in place.directories}
+        others = source.stock.foreign([d for d in directories if d not in segments])
         # A claim is never withdrawn, so the source is asked only about what is still unexplained.
         others = layout.unclaimed(others, {d: suffix for d, suffix in self._claims.items() if d in present})
         parents = {paths.parent(d) or "." for d in others if d != "."}

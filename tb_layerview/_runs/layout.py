@@ -26,19 +26,16 @@ class Place:
 
 
 def segment_name(directory: str) -> SegmentName | None:
+    """Segments lie in the logdir itself where that is a run's `layerview` directory."""
     parent, _, name = directory.rpartition("/")
     return SegmentName.parse(name) if parent.rpartition("/")[2] in (metadata.DIRECTORY, "") else None
-
-
-def log_dir_of(segment: str) -> str:
-    return paths.parent(paths.parent(segment)) or "."
 
 
 def find_runs(directories: Iterable[str]) -> dict[str, Place]:
     """Our runs by name. Those that share a `log_dir` are numbered, oldest first."""
     found: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for segment, directory in sorted((s, d) for d in directories if (s := segment_name(d))):
-        found[log_dir_of(directory)][segment.run].append(directory)
+        found[paths.parent(paths.parent(directory)) or "."][segment.run].append(directory)
     runs: dict[str, Place] = {}
     taken = set(found)
     for log_dir in sorted(found, key=paths.natural_key):

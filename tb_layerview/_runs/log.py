@@ -38,6 +38,14 @@ class RunLog:
         self._cuts = list(itertools.accumulate([MAX_STEP, *starts[::-1]], min))[::-1]
         self._scalars: dict[tuple[ScalarKey, Points], Series] = {}
 
+    def current(self) -> RunLog:
+        """Without what resumes have replaced."""
+        return self if self._points == "current" else RunLog(self.name, self.parts)
+
+    def histories(self) -> list[RunLog]:
+        """The same points, oldest first, in logs that each hold at most one snapshot of a step."""
+        return [self] if self._points == "current" else [RunLog(self.name, [part]) for part in self.parts]
+
     @cached_property
     def config(self) -> dict[str, Any]:
         return {name: value for part in self.parts for name, value in part.config.items()}
@@ -119,7 +127,7 @@ class RunLog:
 
     @cached_property
     def table(self) -> Table:
-        """Every row, by series and then by step. `key_of` explains its `series`."""
+        """Every row, by series and then by step. `span` finds a series' rows."""
         tables = [self._rows_of(i) for i in range(len(self.parts))]
         whole = table.concatenate(tables)
         keys = [whole.series.astype(np.min_scalar_type(len(self._keys)))]
@@ -140,9 +148,6 @@ class RunLog:
         rows = replace(rows, series=lookup[rows.series], origins=rows.origins + (index << _PART_SHIFT))
         kept = (rows.series >= 0) & ((rows.steps <= self._cuts[index]) | (self._points == "all"))
         return rows if kept.all() else rows.select(kept)
-
-    def key_of(self, number: int) -> SeriesKey:
-        return self._keys[number]
 
     @cached_property
     def _bounds(self) -> NDArray[np.intp]:

@@ -3,17 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
-
-from tensorboard.data import provider
 
 from tb_layerview._core.marks import Note
 from tb_layerview._events import metadata
-from tb_layerview._runs.stock.provider import StockProvider
-
-ALL_POINTS = 2**31 - 1
-"""A read must name a size to sample down to."""
+from tb_layerview._runs.stock.provider import ALL_POINTS, StockProvider
 
 _TAGS_A_CALL = 32
 """Pages of about 2 MiB each, which keeps a reply well under gRPC's limit of 256 MiB."""
@@ -21,17 +16,17 @@ _TAGS_A_CALL = 32
 
 class ProviderSource:
     def __init__(self, data_provider: Any, context: Any, experiment: str) -> None:
-        self.provider = data_provider
-        self.context = context
-        self.experiment = experiment
+        self._provider = data_provider
+        self._context = context
+        self._experiment = experiment
         self.stock = StockProvider(data_provider, context, experiment)
 
     def directories(self) -> list[str]:
-        runs = self.provider.list_runs(self.context, experiment_id=self.experiment)
+        runs = self._provider.list_runs(self._context, experiment_id=self._experiment)
         return [_ours(run.run_name) for run in runs]
 
     def tags(self, directory: str) -> dict[str, int]:
-        listing = self._call(self.provider.list_tensors, _spellings(directory), None)
+        listing = self.stock.call(self._provider.list_tensors, metadata.PLUGIN_NAME, [directory], None)
         return {
             tag: series.max_step
             for tags in listing.values()
@@ -43,8 +38,8 @@ class ProviderSource:
         wanted, found = list(after), {}
         for i in range(0, len(wanted), _TAGS_A_CALL):
             batch = wanted[i : i + _TAGS_A_CALL]
-            reply = self._call(
-                self.provider.read_tensors, _spellings(directory), batch, downsample=ALL_POINTS
+            reply = self.stock.call(
+                self._provider.read_tensors, metadata.PLUGIN_NAME, [directory], batch, downsample=ALL_POINTS
             )
             for tags in reply.values():
                 for tag, points in tags.items():
@@ -56,7 +51,9 @@ class ProviderSource:
         return []
 
     def companion_suffixes(self) -> dict[str, str]:
-        listing = self._call(self.provider.list_tensors, None, [metadata.COMPANION_TAG])
+        listing = self.stock.call(
+            self._provider.list_tensors, metadata.PLUGIN_NAME, None, [metadata.COMPANION_TAG]
+        )
         return {
             _ours(run): suffix
             for run, tags in listing.items()
@@ -64,20 +61,6 @@ class ProviderSource:
             if (suffix := metadata.companion_suffix(series.plugin_content)) is not None
         }
 
-    def _call(self, method: Any, runs: Sequence[str] | None, tags: Sequence[str] | None, **more: int) -> Any:
-        return method(
-            self.context,
-            experiment_id=self.experiment,
-            plugin_name=metadata.PLUGIN_NAME,
-            run_tag_filter=provider.RunTagFilter(runs=runs, tags=tags),
-            **more,
-        )
-
 
 def _ours(run: str) -> str:
     return run.replace(os.sep, "/")
-
-
-def _spellings(directory: str) -> list[str]:
-    """On Windows the Python loader names runs with backslashes."""
-    return list({directory, directory.replace("/", os.sep)})

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -56,10 +55,13 @@ class Histograms:
     def _distributions(self) -> list[Distribution | None]:
         return self._log.distributions({self._key: self._rows})[self._key]
 
-    def quantiles(self, q: Sequence[float] | ArrayLike) -> NDArray[np.float64]:
+    def quantiles(self, q: ArrayLike) -> NDArray[np.float64]:
         """An array [snapshot, q] for levels between 0 and 1."""
-        levels = np.atleast_1d(np.asarray(q, np.float64))
-        if levels.ndim != 1 or not np.all((levels >= 0) & (levels <= 1)):
+        try:
+            levels = np.atleast_1d(np.asarray(q, np.float64))
+        except (TypeError, ValueError):
+            levels = None
+        if levels is None or levels.ndim != 1 or not np.all((levels >= 0) & (levels <= 1)):
             raise ArgumentError(f"Quantile levels lie between 0 and 1, as in [0.05, 0.5, 0.95]; got {q!r}.")
         lost = np.full(len(KNOT_LEVELS), np.nan)
         return interpolate(np.stack([d.knots if d else lost for d in self._distributions]), levels)
@@ -131,9 +133,11 @@ class Run:
         """
         if name not in derived.PUBLIC:
             raise unknown_name("statistic", name, derived.PUBLIC)
-        if path and self._resolve(path) not in self._log.node_at:
+        scope = self._resolve(path)
+        if scope != "" and scope not in self._log.node_at:
             raise unknown_name("layer", path, self._log.node_at, f"in run {self.name!r}")
-        return derived.matrix(self._log, name, [self._resolve(path)], split).series(0)
+        figures = [derived.matrix(log, name, [scope], split) for log in self._log.histories()]
+        return series.concatenate([figure.series(0) for figure in figures])
 
     def draw_names(self) -> list[str]:
         return list(self._log.chains.names)

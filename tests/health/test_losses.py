@@ -53,6 +53,12 @@ def test_a_higher_loss_after_a_resume_is_no_spike(tmp_path):
     assert brief(run_of(tmp_path, np.linspace(3, 2, 50), resume="always")) == []
 
 
+def test_superseded_points_are_not_judged_even_where_they_were_read(tmp_path):
+    run_of(tmp_path, [1.0] * 40 + [50.0] * 10 + [np.nan])
+    run_of(tmp_path, [1.0] * 30, initial_step=30)
+    assert brief(lv.read_run(tmp_path, superseded=True)) == []
+
+
 @pytest.mark.parametrize(
     ("validation", "expected"),
     [

@@ -7,6 +7,7 @@ import pytest
 
 import tb_layerview as lv
 from tb_layerview._core.series import ScalarKey
+from tb_layerview._events import standard
 from tb_layerview._events.storage import locate
 from tb_layerview._runs.cache import Cache
 from tb_layerview._runs.catalog import Catalog
@@ -121,7 +122,7 @@ def test_an_unknown_name_is_a_key_error_that_offers_the_nearest(run, ask, offer)
     assert isinstance(raised.value, lv.LayerViewError)
 
 
-@pytest.mark.parametrize("levels", [[50], [np.nan], [[0.5]]])
+@pytest.mark.parametrize("levels", [[50], [np.nan], [[0.5]], ["median"], {0.5}])
 def test_quantile_levels_lie_between_0_and_1(run, levels):
     with pytest.raises(lv.LayerViewError, match="between 0 and 1"):
         run.histograms("head/w").quantiles(levels)
@@ -147,6 +148,37 @@ def test_links_are_followed_and_a_loop_of_them_ends(logdir, tmp_path):
     (tmp_path / "linked").symlink_to(logdir / "group" / "run")
     (tmp_path / "loop").symlink_to(tmp_path)
     assert list(lv.read_runs(tmp_path)) == ["linked"]
+
+
+def test_a_link_to_a_run_does_not_hide_the_run(tmp_path):
+    lv.Recorder(tmp_path / "run").close()
+    (tmp_path / "latest").symlink_to(tmp_path / "run")
+    assert list(lv.read_runs(tmp_path)) == ["latest", "run"]
+
+
+def test_a_stock_log_named_by_date_and_time_is_not_taken_for_a_segment(tmp_path):
+    names = ["20260101-093000", "260102-093000"]
+    for name in names:
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "events.out.tfevents.1").write_bytes(standard.frame_scalars({"loss": 2.0}, 1))
+    runs = lv.read_runs(tmp_path)
+    assert {name: run.scalar_names() for name, run in runs.items()} == {name: ["loss"] for name in names}
+
+
+def test_the_directory_of_the_segments_opens_as_their_run(logdir):
+    assert lv.read_run(logdir / "group" / "run" / "layerview").scalar_names() == ["loss"]
+
+
+def test_a_statistic_keeps_superseded_snapshots_apart_from_the_ones_that_replaced_them(tmp_path):
+    for start, value in [(None, 3.0), (1, 4.0)]:
+        with lv.Recorder(tmp_path, initial_step=start) as rec:
+            for step in range(rec.step + 1, 4):
+                for kind, tensor in [("weights", value * value), ("gradients", value), ("updates", value)]:
+                    rec.log_tensors({"dense/w": [tensor]}, kind=kind, step=step)
+    run = lv.read_run(tmp_path, superseded=True)
+    assert run.statistic("gradient_norm").steps.tolist() == [1, 2, 2, 3, 3]
+    assert run.statistic("gradient_norm").values.tolist() == [3, 3, 4, 3, 4]
+    assert (1 / run.statistic("update_ratio", "dense").values).tolist() == pytest.approx([3, 3, 4, 3, 4])
 
 
 def test_wall_times_are_those_of_the_calls(tmp_path):

@@ -13,6 +13,7 @@ from tb_layerview._events import metadata, stock
 from tb_layerview._events.stock import Point
 
 ALL_POINTS = 2**31 - 1
+"""A read must name a size to sample down to."""
 _FIRST_TAGS = 8
 _REPLY_BYTES = 32 * 2**20
 """What a reply aims at. Tags differ in size, and gRPC refuses more than 256 MiB."""
@@ -69,10 +70,16 @@ class StockProvider:
         return [_SAMPLING]
 
     def call(
-        self, method: Any, plugin: str, directories: Sequence[str], tags: Sequence[str] | None, **more: int
+        self,
+        method: Any,
+        plugin: str,
+        directories: Sequence[str] | None,
+        tags: Sequence[str] | None,
+        **more: int,
     ) -> Any:
+        """One of the provider's methods, for some directories and tags. None stands for all."""
         # On Windows the Python loader names runs with backslashes.
-        runs = {*directories, *(directory.replace("/", os.sep) for directory in directories)}
+        runs = directories and {*directories, *(directory.replace("/", os.sep) for directory in directories)}
         return method(
             self.context,
             experiment_id=self._experiment,
