@@ -78,7 +78,8 @@ def _check_installation(command: str, found: Installation) -> Iterator[Result]:
     elif found.plugin != VERSION:
         yield Result(PROBLEM, f"TensorBoard has tb-layerview {found.plugin}, and this is {VERSION}.", install)
     else:
-        yield Result(OK, f"tb-layerview {VERSION} is registered there. Restart a TensorBoard that is older.")
+        remedy = "A TensorBoard that was started before it was installed needs a restart."
+        yield Result(OK, f"tb-layerview {VERSION} is registered there.", remedy)
 
     if found.failure and found.tensorboard:
         remedy = _pip(found, "setuptools<82") if "pkg_resources" in found.failure else ""

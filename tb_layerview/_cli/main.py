@@ -45,12 +45,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
+    # A script that abbreviates a flag would break once a later release adds a similar one.
     parser = argparse.ArgumentParser(
-        prog="tb-layerview", description="Which layer went wrong, and at which step."
+        prog="tb-layerview", description="Which layer went wrong, and at which step.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
         summary = (module.__doc__ or "").partition("\n")[0]
-        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
+        module.add_arguments(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
     return parser

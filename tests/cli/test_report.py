@@ -66,7 +66,9 @@ def test_a_logdir_without_a_readable_run_cannot_pass_the_gate(tmp_path, capsys, 
     assert str(tmp_path) in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("arguments", [[], ["report"], ["report", ".", "--fail-on", "note"]])
+@pytest.mark.parametrize(
+    "arguments", [[], ["report"], ["report", ".", "--fail-on", "note"], ["report", ".", "--js"], ["--vers"]]
+)
 def test_a_wrong_call_exits_with_2(arguments):
     with pytest.raises(SystemExit) as stop:
         main(arguments)
