@@ -1,4 +1,4 @@
-"""TensorBoard's entry point. A failed import here would stop all of TensorBoard, so it has none."""
+"""TensorBoard's entry point. A failed import here would stop all of TensorBoard, so ours wait for `load`."""
 
 from __future__ import annotations
 

@@ -49,6 +49,11 @@ def plain(value: Any) -> Any:
     }
 
 
+def only(record: object, names: Sequence[str]) -> dict[str, Any]:
+    """The named attributes, so that a field added to a class does not become public by itself."""
+    return {name: getattr(record, name) for name in names}
+
+
 def known_fields(record: Any) -> dict[str, Any]:
     """A dataclass's fields, without those that are None."""
     values = {item.name: getattr(record, item.name) for item in dataclasses.fields(record)}

@@ -9,12 +9,16 @@ from tb_layerview._core import paths, tree
 from tb_layerview._core.errors import unknown_name
 from tb_layerview._core.series import KINDS
 from tb_layerview._runs.run import Histograms, Run
+from tb_layerview._server.frames import only
 from tb_layerview._server.query import Query, RequestError
 
 MAX_HISTOGRAMS = 100_000
 QUANTILE_LEVELS = (0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
 
-_ARRAYS = ("steps", "count", "zeros", "nonfinite", "min", "max", "mean", "std", "l2")
+_NOTE = ("reason", "path", "step")
+_LAYER = ("path", "type", "params", "trainable")
+_SERIES = ("steps", "values", "wall_times")
+_HISTOGRAMS = ("steps", "count", "zeros", "nonfinite", "min", "max", "mean", "std", "l2")
 
 
 def runs(query: Query) -> list[str]:
@@ -27,15 +31,15 @@ def layers(query: Query) -> dict[str, Any]:
         "run": run.name,
         "config": run.config,
         "splits": run.splits,
-        "notes": run.notes,
-        "layers": run.layers,
+        "notes": [only(note, _NOTE) for note in run.notes],
+        "layers": [only(layer, _LAYER) for layer in run.layers],
     }
 
 
 def scalars(query: Query) -> dict[str, Any]:
     log, name, split = query.log, query.text("name"), query.text("split", "train")
     keys = [key for key in log.scalar_keys if key.split == split]
-    views = {key.view: log.scalars(key) for key in keys if key.name == name}
+    views = {key.view: only(log.scalars(key), _SERIES) for key in keys if key.name == name}
     if not views:
         known = dict.fromkeys(key.name for key in keys)
         raise unknown_name("scalar", name, known, f"in split {split!r} of run {log.name!r}")
@@ -72,7 +76,7 @@ def histograms(query: Query) -> dict[str, Any]:
 
 def _snapshots(series: Histograms) -> dict[str, Any]:
     return {
-        **{name: getattr(series, name) for name in _ARRAYS},
+        **only(series, _HISTOGRAMS),
         "quantiles": series.quantiles(QUANTILE_LEVELS),
         "bins": [dict(zip(("edges", "counts"), series.bins(i), strict=True)) for i in range(len(series))],
     }

@@ -36,7 +36,7 @@ PUBLIC: dict[str, Callable[[Query], object]] = {
     "layers": public.layers,
     "histograms": public.histograms,
     "scalars": public.scalars,
-    "findings": findings.findings,
+    "findings": findings.causes,
 }
 """Supported for good. Each returns what `frames.plain` can turn into JSON."""
 
@@ -45,6 +45,7 @@ TAB: dict[str, Callable[[Query], Frame]] = {
     "layout": outline.layout,
     "marks": outline.marks,
     "spike": outline.spike,
+    "findings": findings.with_echoes,
     "scalars": curves.scalars,
     "pass": curves.batches,
     "clock": curves.clock,

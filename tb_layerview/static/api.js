@@ -52,9 +52,9 @@ export async function afterOverview() {
   }
 }
 
-/** The JSON of a public route. @param {string} route @param {Record<string, string>} [params] */
-export async function getJson(route, params = {}) {
-  return JSON.parse(new TextDecoder().decode(await get(route, params)));
+/** The names of all runs in the logdir. @returns {Promise<string[]>} */
+export async function runNames() {
+  return JSON.parse(new TextDecoder().decode(await get("runs", {})));
 }
 
 /** @param {string} route @param {Record<string, string>} params */

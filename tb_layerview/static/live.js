@@ -1,7 +1,7 @@
 // Keeps `state.names`, `state.loaded` and `state.model` in step with the logdir.
 
 import { MAX_RUNS, toggleRun } from "./actions.js";
-import { ask, getJson, OfflineError } from "./api.js";
+import { ask, OfflineError, runNames } from "./api.js";
 import { isHidden, onReload } from "./host.js";
 import { buildModel } from "./model/layers.js";
 import { buildRun } from "./model/run.js";
@@ -39,8 +39,7 @@ async function refresh() {
 }
 
 async function readSelected() {
-  /** @type {string[]} */
-  const names = await getJson("runs");
+  const names = await runNames();
   update({ names, offline: false });
   // Numbered and dated names put the newest run last.
   if (!state.runs.length && names.length) {

@@ -36,9 +36,9 @@ def served(logdir):
 def test_the_route_mirrors_diagnose(served, logdir):
     (expected,) = lv.diagnose(lv.read_run(logdir / "dead"))
     (found,) = served.get("findings", run="dead")["findings"]
-    for field in ("rule", "severity", "path", "step", "message"):
-        assert found[field] == getattr(expected, field)
-    assert len(found["echoes"]) == len(expected.echoes)
+    assert found == {
+        name: getattr(expected, name) for name in ("rule", "severity", "path", "step", "message")
+    }
     assert served.get("findings", run="healthy") == {"run": "healthy", "findings": []}
     with pytest.raises(urllib.error.HTTPError, match="404"):
         served.get("findings", run="nowhere")

@@ -1,7 +1,7 @@
 // What went wrong in the selected runs, worst first. A click goes to the layer and the step.
 
 import { goTo } from "../actions.js";
-import { afterOverview, getJson, OfflineError } from "../api.js";
+import { afterOverview, ask, OfflineError } from "../api.js";
 import { fill, h } from "../dom.js";
 import { counted, whole } from "../model/format.js";
 import { state, update, watch } from "../state.js";
@@ -14,7 +14,7 @@ import { runSwatch } from "./picker.js";
  * @property {string | null} path
  * @property {number} step
  * @property {string} message
- * @property {Finding[]} echoes
+ * @property {Finding[]} echoes the further findings that it explains
  * @typedef {Finding & {run: string}} Entry
  */
 
@@ -54,7 +54,7 @@ export function findingsView() {
     await afterOverview();
     const began = performance.now();
     try {
-      answers.set(run, { revision, findings: (await getJson("findings", { run })).findings });
+      answers.set(run, { revision, findings: (await ask("findings", { run }))?.meta.findings });
     } catch (error) {
       const { message } = /** @type {Error} */ (error);
       if (!(error instanceof OfflineError)) answers.set(run, { revision, findings: [], error: message });
@@ -121,8 +121,7 @@ function describe(item, { run, severity, message, echoes }, named) {
   fill(part(".run"), named && runSwatch(run), named && run);
   if (part(".words").textContent !== message) part(".words").textContent = message;
   part("details").hidden = !echoes.length;
-  part("summary").textContent =
-    `${echoes.length === 1 ? "1 echo" : `${whole(echoes.length)} echoes`} of this`;
+  part("summary").textContent = `Explains ${counted(echoes.length, "further finding")}`;
   const texts = echoes.map((echo) => `${echo.rule}: ${place(echo)}`);
   if (part("ul").textContent !== texts.join("")) {
     const links = echoes.map(({ path, step, message }, i) =>
