@@ -46,9 +46,11 @@ def overview(query: Query) -> Frame:
         steps, values, rows = steps[kept], values[kept], max(len(query.log.nodes), len(other.nodes))
     cut = buckets.split(steps, query.window, min(max(MAX_CELLS // max(rows, 1) - 4, 4), 512))
     steps, values = steps[cut.span], values[cut.span]
-    merged = not shared and len(cut.starts) < len(steps)
-    # A ratio is of two values at one step. Otherwise the largest stands for a bucket, so no spike is lost.
-    values = np.fmax.reduceat(values, cut.starts) if merged else values[cut.lasts]
+    merged = len(cut.starts) < len(steps)
+    if merged:
+        # The largest stands for a bucket, so that no spike is lost; but a ratio is of two values at one step.
+        largest = np.fmax.reduceat(values, cut.starts)
+        values = np.where(np.isinf(largest), largest, values[cut.lasts]) if shared else largest
     return Frame({"paths": cells.paths, "merged": merged}, {"steps": steps[cut.lasts], "values": values})
 
 

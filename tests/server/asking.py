@@ -5,6 +5,8 @@ import struct
 
 import numpy as np
 
+from tests.serving import eventually
+
 
 def unpack(body):
     (length,) = struct.unpack_from("<I", body)
@@ -19,3 +21,8 @@ def unpack(body):
 
 def ask(board, route, **question):
     return unpack(board.fetch(f"data/plugin/layerview/_tab/{route}", q=json.dumps([question])))[0]
+
+
+def wait_until_loaded(board, last_steps):
+    for name, last in last_steps.items():
+        eventually(lambda n=name, s=last: ask(board, "pulse", run=n).get("meta", {}).get("last") == s)

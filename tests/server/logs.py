@@ -9,6 +9,9 @@ from tb_layerview._record import active, measure
 
 STEPS, EPOCH, SNAPSHOT, WIDTH = 200, 40, 8, 16
 SPIKE, SKIPPED, BROKEN, GAP, RESUME = 130, 60, 176, (90, 100), 100
+LONE_NAN, LONG = 30_000, 100_000
+LAST_STEPS = {"base": STEPS + 1, "slow": STEPS, "resumed": 120, "uneven": LONG, "odd": 3}
+"""Of the runs that `write_all` writes."""
 ODD_NAME = '<b>=SUM(1) "名"'
 
 
@@ -129,9 +132,22 @@ def write_odd(log_dir):
             recorder.log_tensors({ODD_NAME: tensors}, step=step)
 
 
+def write_uneven(log_dir):
+    """A NaN between close snapshots of a long run, another in a pass, and splits of the user's own."""
+    with lv.Recorder(log_dir) as recorder:
+        for step in (0, LONE_NAN - 1, LONE_NAN, LONE_NAN + 1, LONG):
+            recorder.log_tensors({"dense/kernel": [1, np.nan if step == LONE_NAN else 2]}, step=step)
+            recorder.log_tensors({"dense": [np.inf] * 3}, kind="activations", step=step, split="predict")
+            for value, split in enumerate(("train", "blurred", "rotated"), 1):
+                recorder.log_scalars({"error": value}, step=step, split=split)
+        for value in (1, 100, np.nan, 100, 1):
+            recorder.log_scalars({"loss": value}, step=LONG, split="validation")
+
+
 def write_all(logdir):
     train(logdir / "base", eventful=True)
     train(logdir / "slow", rate=0.01, first_number=5)
     write_resumed(logdir / "resumed")
+    write_uneven(logdir / "uneven")
     with np.errstate(invalid="ignore"):
         write_odd(logdir / "odd")

@@ -8,8 +8,8 @@ import pytest
 import tb_layerview as lv
 from tb_layerview._server.query import MAX_BATCH, MAX_QUERY_BYTES
 from tests.server import logs
-from tests.server.asking import ask, unpack
-from tests.serving import LOADERS, eventually, tensorboard
+from tests.server.asking import ask, unpack, wait_until_loaded
+from tests.serving import LOADERS, tensorboard
 
 pytestmark = pytest.mark.slow
 
@@ -24,14 +24,14 @@ def logdir(tmp_path_factory):
     with lv.Recorder(logdir / "dense") as recorder:
         for step in range(1200):
             recorder.log_tensors({"w": np.array([1.0, 500 if step == 777 else 2.0])}, step=step)
+            recorder.log_tensors({"w": [np.nan if step == 555 else step]}, kind="gradients", step=step)
     return logdir
 
 
 @pytest.fixture(scope="module", params=LOADERS)
 def board(request, logdir):
     with tensorboard(logdir, "--path_prefix=/some/layerview", loader=request.param) as board:
-        for name, last in {"base": 201, "slow": 200, "odd": 3, "resumed": 120, "dense": 1199}.items():
-            eventually(lambda n=name, s=last: ask(board, "pulse", run=n).get("meta", {}).get("last") == s)
+        wait_until_loaded(board, {**logs.LAST_STEPS, "dense": 1199})
         yield board
 
 
@@ -77,6 +77,28 @@ def test_a_layers_path_gives_everything_below_it_grouped_by_layer(board, base):
     assert found["bins"][3]["counts"] == expected.bins(3)[1].tolist()
 
 
+def test_the_public_replies_have_the_documented_fields_and_no_others(board):
+    layers = board.get("layers", run="base")
+    scalars = board.get("scalars", run="base", name="loss")
+    histograms = board.get("histograms", run="base", path=KERNEL)
+    findings = board.get("findings", run="base")
+    (layer,) = histograms["layers"]
+    for found, fields in (
+        (layers, "run config splits notes layers"),
+        (layers["notes"][0], "reason path step"),
+        (layers["layers"][0], "path type params trainable"),
+        (scalars, "run name split views"),
+        (scalars["views"]["epoch"], "steps values wall_times"),
+        (histograms, "run kind split quantile_levels layers"),
+        (layer, "path histograms"),
+        (layer["histograms"][0], "path steps count zeros nonfinite min max mean std l2 quantiles bins"),
+        (layer["histograms"][0]["bins"][0], "edges counts"),
+        (findings, "run findings"),
+        (findings["findings"][0], "rule severity path step message"),
+    ):
+        assert list(found) == fields.split()
+
+
 def test_nothing_is_lost_to_tensorboards_sampling(board):
     (found,) = board.get("histograms", run="dense", path="w")["layers"][0]["histograms"]
     assert found["steps"] == list(range(1200))
@@ -92,6 +114,13 @@ def test_an_outlier_and_the_cursors_snapshot_survive_thinning(board):
     assert cells["meta"]["merged"] and cells["columns"]["values"].max() == pytest.approx(
         np.hypot(1, 500) / 2**0.5
     )
+
+
+def test_a_ratio_is_of_one_step_but_keeps_the_nan_of_the_steps_that_it_stands_for(board):
+    cells = ask(board, "overview", run="dense", statistic="gradient_rms", shared="dense")
+    steps, values = cells["columns"]["steps"], cells["columns"]["values"]
+    assert cells["meta"]["merged"] and 555 not in steps
+    assert values.tolist() == [np.inf if step == 556 else step for step in steps]
 
 
 def test_the_overview_holds_the_readers_statistic_and_marks_what_is_not_finite(board, base):

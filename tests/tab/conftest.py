@@ -2,8 +2,8 @@ import pytest
 
 from tests.browsing import chromium
 from tests.server import logs
-from tests.server.asking import ask
-from tests.serving import eventually, tensorboard
+from tests.server.asking import wait_until_loaded
+from tests.serving import tensorboard
 from tests.tab.driving import VIEWPORT, Tab, address
 
 
@@ -23,8 +23,7 @@ def logdir(tmp_path_factory):
 @pytest.fixture(scope="package")
 def board(logdir):
     with tensorboard(logdir) as board:
-        for name, last in {"base": 201, "slow": 200, "odd": 3, "resumed": 120}.items():
-            eventually(lambda n=name, s=last: ask(board, "pulse", run=n).get("meta", {}).get("last") == s)
+        wait_until_loaded(board, logs.LAST_STEPS)
         yield board
 
 

@@ -25,6 +25,22 @@ def test_a_click_on_the_non_finite_cell_goes_to_that_layer_at_that_step(show):
     expect(tab.chart("gradients", LAYERS[2])).to_contain_text("NaN/Inf")
 
 
+def test_a_non_finite_cell_that_is_narrower_than_a_pixel_is_drawn_and_leads_to_its_step(show):
+    tab = show("uneven")
+    chart = tab.chart("overview")
+    above_the_legend = [pixel for pixel in tab.pixels(chart, "nonfinite") if pixel[1] < 0.5]
+    assert above_the_legend
+    tab.page.mouse.click(*tab.point(chart, *np.median(above_the_legend, axis=0)))
+    tab.wait_for_step(logs.LONE_NAN)
+
+
+def test_the_overview_shows_the_chosen_split_or_says_which_it_shows_instead(show):
+    tab = show("uneven", statistic="nonfinite", split="predict")
+    assert values_of(tab.table(tab.chart("overview"))[0]) == [3] * 5
+    tab.role("combobox", "Statistic").select_option("weight_rms")
+    expect(tab.chart("overview").locator("figcaption")).to_contain_text("uneven, train")
+
+
 def test_the_keyboard_goes_to_a_cell_too(show):
     tab = show("base", step=40)
     tab.chart("overview").locator(".surface").focus()

@@ -1,6 +1,7 @@
 // Heat maps: layers down, steps across, and a colour scale with its legend.
 
-import { number } from "../model/format.js";
+import { exact, number } from "../model/format.js";
+import { nearest } from "../model/sorted.js";
 import { label, shortened } from "./drawing.js";
 import { channels, color, DIVERGING, SEQUENTIAL } from "./palette.js";
 import { linear, logarithmic, range } from "./scales.js";
@@ -32,7 +33,7 @@ export function shadesFor(values, type) {
 }
 
 /**
- * Each cell reaches half way to its neighbours. Rows that share a pixel show the largest of them.
+ * Cells that share a pixel show the largest of them.
  * @param {CanvasRenderingContext2D} context @param {Area} area @param {Cells} cells
  * @param {(step: number) => number} x @param {Shades} shades
  */
@@ -41,21 +42,21 @@ export function drawCells(context, area, cells, x, shades) {
   const ratio = context.getTransform().a;
   const width = Math.max(Math.round((area.right - area.left) * ratio), 1);
   const height = Math.max(Math.min(rows, Math.floor((area.bottom - area.top) * ratio)), 1);
+  const middles = Array.from(steps, (step) => (x(step) - area.left) * ratio);
+  const [starts, stops] = extentsOf(middles, width, 6 * ratio);
+  const ranks = ranksOf(cells, height, shades);
+  const colors = [channels(color("zero")), ...shades.ramp, channels(color("nonfinite"))];
+  const palette = Uint32Array.of(0, ...colors.map(([r, g, b]) => (255 << 24) | (b << 16) | (g << 8) | r));
   const image = new ImageData(width, height);
   const pixels = new Uint32Array(image.data.buffer);
-  const colors = colorsOf(cells, height, shades);
-  const last = steps.length - 1;
-  const edges = Array.from({ length: last + 2 }, (_, i) => {
-    const outer = last ? 0 : 6;
-    const at =
-      i === 0 ? x(steps[0]) - outer : i > last ? x(steps[last]) + outer : (x(steps[i - 1]) + x(steps[i])) / 2;
-    return Math.min(Math.max(Math.round((at - area.left) * ratio), 0), width);
-  });
+  const highest = new Uint16Array(width);
   for (let line = 0; line < height; line++) {
-    for (let column = 0; column <= last; column++) {
-      const fill = colors[line * steps.length + column];
-      for (let at = edges[column]; at < edges[column + 1]; at++) pixels[line * width + at] = fill;
+    highest.fill(0);
+    for (let column = 0; column < steps.length; column++) {
+      const rank = ranks[line * steps.length + column];
+      for (let at = starts[column]; at < stops[column]; at++) if (rank > highest[at]) highest[at] = rank;
     }
+    for (let at = 0; at < width; at++) pixels[line * width + at] = palette[highest[at]];
   }
   const source = new OffscreenCanvas(width, height);
   source.getContext("2d")?.putImageData(image, 0, 0);
@@ -68,19 +69,34 @@ export function drawCells(context, area, cells, x, shades) {
   }
 }
 
-/** @type {WeakMap<Cells, {key: string, colors: Uint32Array}>} Zooming draws the same cells on every frame. */
-const colored = new WeakMap();
+/** Where each column starts and stops: half way to its neighbours, but one pixel wide at least.
+ * @param {number[]} middles @param {number} width @param {number} lone how far an only column reaches */
+function extentsOf(middles, width, lone) {
+  const outer = middles.length > 1 ? 0 : lone;
+  const edge = (/** @type {number} */ i, /** @type {number} */ way) => {
+    const neighbour = middles[i + way] ?? middles[i] + 2 * way * outer;
+    return Math.min(Math.max(Math.round((middles[i] + neighbour) / 2), 0), width);
+  };
+  const [starts, stops] = [-1, 1].map((way) => middles.map((_, i) => edge(i, way)));
+  for (const [i, middle] of middles.entries()) {
+    if (starts[i] < stops[i] || middle < -0.5 || middle > width + 0.5) continue;
+    starts[i] = Math.min(Math.max(Math.floor(middle), 0), width - 1);
+    stops[i] = starts[i] + 1;
+  }
+  return [starts, stops];
+}
 
-/** The pixel of each cell, in `height` lines. @param {Cells} cells @param {number} height @param {Shades} shades */
-function colorsOf(cells, height, { scale, ramp, zeroApart }) {
-  const key = [height, scale.invert(0), scale.invert(255), color("zero")].join();
-  const known = colored.get(cells);
-  if (known?.key === key) return known.colors;
+/** @type {WeakMap<Cells, {key: string, ranks: Uint16Array}>} Zooming draws the same cells on every frame. */
+const ranked = new WeakMap();
+
+/** The colour of each cell, in `height` lines, numbered upwards: none, zero, the ramp, non-finite.
+ * @param {Cells} cells @param {number} height @param {Shades} shades */
+function ranksOf(cells, height, { scale, zeroApart }) {
+  const key = [height, scale.invert(0), scale.invert(255)].join();
+  const known = ranked.get(cells);
+  if (known?.key === key) return known.ranks;
   const { steps, rows, value } = cells;
-  const pack = (/** @type {number[]} */ [r, g, b]) => (255 << 24) | (b << 16) | (g << 8) | r;
-  const packed = ramp.map(pack);
-  const [nonFinite, zero] = ["nonfinite", "zero"].map((name) => pack(channels(color(name))));
-  const colors = new Uint32Array(height * steps.length);
+  const ranks = new Uint16Array(height * steps.length);
   for (let line = 0; line < height; line++) {
     const [start, stop] = [line, line + 1].map((at) => Math.floor((at * rows) / height));
     for (let column = 0; column < steps.length; column++) {
@@ -90,13 +106,12 @@ function colorsOf(cells, height, { scale, ramp, zeroApart }) {
         if (cell > most || Number.isNaN(most)) most = cell;
       }
       if (Number.isNaN(most)) continue;
-      const shade = packed[Math.min(Math.max(Math.round(scale.at(most)), 0), 255)];
-      colors[line * steps.length + column] =
-        most === Infinity ? nonFinite : most === 0 && zeroApart ? zero : shade;
+      const shade = 2 + Math.min(Math.max(Math.round(scale.at(most)), 0), 255);
+      ranks[line * steps.length + column] = most === Infinity ? 258 : most === 0 && zeroApart ? 1 : shade;
     }
   }
-  colored.set(cells, { key, colors });
-  return colors;
+  ranked.set(cells, { key, ranks });
+  return ranks;
 }
 
 /** As many of the rows' names as fit, left of the area.
@@ -123,6 +138,21 @@ export function rowAt(area, rows, y) {
   const row = Math.floor(((y - area.top) / (area.bottom - area.top)) * rows);
   return row >= 0 && row < rows ? row : undefined;
 }
+
+/** The column that is drawn at the pixel `at` of a row.
+ * @param {Cells} cells @param {number} row @param {import("./scales.js").Scale} x @param {number} at */
+export function columnAt({ steps, value }, row, x, at) {
+  let found = nearest(steps, x.invert(at));
+  // The keyboard points at a step exactly.
+  if (x.at(steps[found]) === at) return found;
+  for (let i = 0; i < steps.length; i++) {
+    if (Math.abs(x.at(steps[i]) - at) <= 1 && value(row, i) > value(row, found)) found = i;
+  }
+  return found;
+}
+
+/** @param {number} value */
+export const cellText = (value) => (value === Infinity ? "NaN or Inf" : exact(value));
 
 /** The legend, below the area's x axis. @param {CanvasRenderingContext2D} context @param {Area} area @param {Shades} shades */
 export function drawLegend(context, area, { scale, ramp, zeroApart }) {

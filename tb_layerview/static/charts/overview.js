@@ -1,14 +1,23 @@
 // The overview's heat maps, and the profile by depth beside them.
 
 import { cursorStep, domain, goTo, zoomWindow } from "../actions.js";
-import { exact, whole } from "../model/format.js";
+import { whole } from "../model/format.js";
 import { splitFor } from "../model/layers.js";
 import { eventsNear } from "../model/run.js";
 import { nearest } from "../model/sorted.js";
 import { STATISTICS } from "../model/statistics.js";
 import { state } from "../state.js";
 import { clipped, line, rule, runMarks, xAxis } from "./drawing.js";
-import { drawCells, drawLegend, drawRowNames, LEGEND_HEIGHT, rowAt, shadesFor } from "./heat.js";
+import {
+  cellText,
+  columnAt,
+  drawCells,
+  drawLegend,
+  drawRowNames,
+  LEGEND_HEIGHT,
+  rowAt,
+  shadesFor,
+} from "./heat.js";
 import { color, runColor } from "./palette.js";
 import { counting, linear, logarithmic, range } from "./scales.js";
 
@@ -34,7 +43,9 @@ const ratios = new WeakMap();
 /** The heat map of `subject.runs[index]`, or of the ratio. @param {Subject} subject @param {number} index @returns {Spec} */
 export function heatSpec(subject, index) {
   const { statistic, runs, ratio } = subject;
-  const of = ratio ? `${runs[1]} ÷ ${runs[0]}, on the steps they share` : runs[index];
+  const split = splitOf(statistic, runs[index]);
+  const named = split === "train" && state.split === "train" ? "" : `, ${split}`;
+  const of = ratio ? `${runs[1]} ÷ ${runs[0]}${named}, on the steps they share` : runs[index] + named;
   return {
     kind: "overview",
     title: `${STATISTICS[statistic].label} of ${of}`,
@@ -64,6 +75,9 @@ const heightOf = ({ rows }) => Math.max(Math.min(rows.length * 15, 280), 48) + M
 /** @param {Plot} plot @param {number} left */
 const areaOf = (plot, left) => ({ left, right: plot.width - 8, top: 2, bottom: plot.height - MARGINS + 2 });
 
+/** @param {string} statistic @param {string} run */
+const splitOf = (statistic, run) => splitFor(state.model, run, STATISTICS[statistic].kinds, state.split);
+
 /** @param {Subject} subject */
 const scaleOf = ({ statistic, ratio }) => (ratio ? "ratio" : STATISTICS[statistic].scale);
 
@@ -72,7 +86,7 @@ function readGrids(plot, { statistic, rows, runs, ratio }) {
   const top = state.model.find(state.scope) ?? state.model.root;
   const found = runs.map((run, i) => {
     const scope = top.inRun.get(run)?.path ?? top.path;
-    const split = splitFor(state.model, run, STATISTICS[statistic].kinds[0], state.split);
+    const split = splitOf(statistic, run);
     const shared = ratio ? { shared: runs[1 - i] } : {};
     const frame = plot.read("overview", { run, statistic, scope, split, ...shared }, zoomWindow());
     if (!frame?.rows) return undefined;
@@ -99,7 +113,7 @@ function divide(over, under) {
   const there = new Map(Array.from(under.steps, (step, i) => [step, i]));
   const pairs = Array.from(over.steps, (step, i) => [i, there.get(step) ?? -1]).filter(([, i]) => i >= 0);
   const steps = pairs.map(([i]) => over.steps[i]);
-  return gridOf(under.run, steps, over.rows, false, (row, column) => {
+  return gridOf(under.run, steps, over.rows, over.merged, (row, column) => {
     const [a, b] = [over.value(row, pairs[column][0]), under.value(row, pairs[column][1])];
     return a === Infinity || b === Infinity ? Infinity : b === 0 ? Number.NaN : a / b;
   });
@@ -122,8 +136,11 @@ function gridOf(run, steps, rows, merged, value) {
   };
 }
 
-/** @param {number} value */
-const cellText = (value) => (value === Infinity ? "NaN or Inf" : exact(value));
+/** Their paths from the selected node down. @param {Subject["rows"]} rows */
+function namesOf(rows) {
+  const prefix = `${state.scope}/`;
+  return rows.map(({ path }) => (path.startsWith(prefix) ? path.slice(prefix.length) : path));
+}
 
 /** @param {Plot} plot @param {Subject} subject @param {number} index @returns {import("./chart.js").Painted | string} */
 function paintHeat(plot, subject, index) {
@@ -143,23 +160,17 @@ function paintHeat(plot, subject, index) {
   const run = state.loaded.find(({ name }) => name === grid.run) ?? state.loaded[0];
   drawCells(context, area, grid, x.at, shades);
   clipped(context, area, () => runMarks(context, area, run, x.at));
-  const prefix = state.scope ? `${state.scope}/` : "";
-  if (named)
-    drawRowNames(
-      context,
-      area,
-      rows.map(({ path }) => (path.startsWith(prefix) ? path.slice(prefix.length) : path)),
-    );
+  if (named) drawRowNames(context, area, namesOf(rows));
   xAxis(context, area, x);
   drawLegend(context, area, shades);
 
-  const remarks = [STATISTICS[statistic].remark, grid.merged && "a cell is the largest of its snapshots"];
+  const merging = grid.merged && `a cell is the ${ratio ? "last" : "largest"} of its snapshots`;
   return {
     area,
     steps: { at: x.at, invert: x.invert },
     stops: grid.steps,
     rows: rows.length,
-    remark: remarks.filter(Boolean).join(" · "),
+    remark: [STATISTICS[statistic].remark, merging].filter(Boolean).join(" · "),
     table: () => [
       ["layer", ...Array.from(grid.steps)],
       ...rows.map((node, row) => [node.path, ...Array.from(grid.steps, (_, i) => grid.value(row, i))]),
@@ -167,7 +178,7 @@ function paintHeat(plot, subject, index) {
     tip(at, y) {
       const row = rowAt(area, rows.length, y);
       if (row === undefined) return undefined;
-      const i = nearest(grid.steps, x.invert(at));
+      const i = columnAt(grid, row, x, at);
       const value = {
         name: STATISTICS[statistic].label + (ratio ? ", ratio" : ""),
         value: cellText(grid.value(row, i)),
@@ -177,7 +188,7 @@ function paintHeat(plot, subject, index) {
     },
     click(at, y) {
       const row = rowAt(area, rows.length, y);
-      if (row !== undefined) goTo(rows[row].path, grid.steps[nearest(grid.steps, x.invert(at))]);
+      if (row !== undefined) goTo(rows[row].path, grid.steps[columnAt(grid, row, x, at)]);
       return row !== undefined;
     },
   };
@@ -209,12 +220,7 @@ function paintProfile(plot, subject) {
     );
   }
   xAxis(context, area, x);
-  if (plot.large)
-    drawRowNames(
-      context,
-      area,
-      rows.map((node) => node.path),
-    );
+  if (plot.large) drawRowNames(context, area, namesOf(rows));
   for (const [i, grid] of all.entries()) {
     const present = [...rows.keys()].filter((row) => !Number.isNaN(grid.value(row, columns[i])));
     const across = (/** @type {number} */ n) => x.at(grid.value(present[n], columns[i]));

@@ -6,7 +6,7 @@ import { exact, number, whole } from "../model/format.js";
 import { nearest } from "../model/sorted.js";
 import { enlarge } from "./chart.js";
 import { label, line, rule, xAxis } from "./drawing.js";
-import { drawCells, drawLegend, drawRowNames, LEGEND_HEIGHT, rowAt, shadesFor } from "./heat.js";
+import { cellText, drawCells, drawLegend, drawRowNames, LEGEND_HEIGHT, rowAt, shadesFor } from "./heat.js";
 import { color, runColor } from "./palette.js";
 import { counting, linear, padded, range } from "./scales.js";
 
@@ -89,7 +89,7 @@ function paint(plot, run, step, open) {
     ],
     tip(at, height) {
       const [row, i] = cellAt(at, height);
-      const layer = row === undefined ? [] : [{ name: paths[row], value: exact(value(row, i)) }];
+      const layer = row === undefined ? [] : [{ name: paths[row], value: cellText(value(row, i)) }];
       return {
         title: `Step ${whole(steps[i])}`,
         rows: [{ name: "loss", value: exact(losses[i]) }, ...layer],

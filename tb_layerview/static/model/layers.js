@@ -74,10 +74,10 @@ export function buildModel(runs) {
   };
 }
 
-/** The split to show of a kind: the chosen one, or what the run has in its place.
- * @param {Model} model @param {string} run @param {string} kind @param {string} chosen */
-export function splitFor(model, run, kind, chosen) {
-  const splits = model.splits(run, kind);
+/** The split to show of some kinds: the chosen one, or what the run has in its place.
+ * @param {Model} model @param {string} run @param {string[]} kinds @param {string} chosen */
+export function splitFor(model, run, kinds, chosen) {
+  const splits = kinds.flatMap((kind) => model.splits(run, kind));
   return [chosen, "train"].find((split) => splits.includes(split)) ?? splits[0] ?? chosen;
 }
 

@@ -125,7 +125,7 @@ export function sectionsView() {
 /** @param {ModelNode} node @param {string} kind */
 function sourcesOf(node, kind) {
   return [...node.inRun].flatMap(([run, { path, series = [] }]) => {
-    const split = splitFor(state.model, run, kind, state.split);
+    const split = splitFor(state.model, run, [kind], state.split);
     return series.some((key) => key[0] === kind && key[1] === split) ? [{ run, path, kind, split }] : [];
   });
 }
