@@ -21,7 +21,10 @@ def test_the_four_kinds_lie_side_by_side_with_exact_statistics_on_hover(show, lo
 
     expected = lv.read_run(logdir / "base").histograms(f"{LAYER}/kernel", kind="gradients")
     chart = tab.chart("gradients", LAYER)
-    assert [float(row["q50"]) for row in tab.table(chart)] == expected.quantiles([0.5])[:, 0].tolist()
+    rows = tab.table(chart)
+    assert [float(row["q50"]) for row in rows] == expected.quantiles([0.5])[:, 0].tolist()
+    for column, values in (("count", expected.count), ("highest", expected.max)):
+        assert [float(row[column]) for row in rows] == values.tolist()
     assert f"{expected.max[-1]:.6g}" in tab.tip(chart, 0.99, 0.5)
 
 

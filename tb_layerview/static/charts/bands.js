@@ -9,8 +9,8 @@ import { counting, range } from "./scales.js";
 import {
   drawFloat16,
   headline,
-  isLog,
   nothingIn,
+  onAxis,
   readSnapshots,
   statisticsTip,
   tensorScale,
@@ -18,7 +18,12 @@ import {
 } from "./tensors.js";
 
 const QUANTILES = ["q01", "q05", "q25", "q50", "q75", "q95", "q99"];
-const STATISTICS = ["size", "zeros", "nonfinite", "min", "max", "mean", "std"];
+const BANDS = [
+  ["q01", "q99"],
+  ["q05", "q95"],
+  ["q25", "q75"],
+];
+const STATISTICS = ["zeros", "nonfinite", "min", "max", "mean", "std"];
 
 /** @param {import("./chart.js").Plot} plot @param {import("./tensors.js").Source[]} sources
  * @returns {import("./chart.js").Painted | string} */
@@ -44,18 +49,7 @@ export function paintBands(plot, sources) {
       const stroke = n < replaced.length ? color("superseded") : runColor(source.run);
       const across = (/** @type {number} */ i) => x.at(columns.steps[i]);
       const up = (/** @type {string} */ name) => (/** @type {number} */ i) => y.at(columns[name][i]);
-      const pairs =
-        all.length > 1
-          ? [
-              ["q05", "q95"],
-              ["q25", "q75"],
-            ]
-          : [
-              ["q01", "q99"],
-              ["q05", "q95"],
-              ["q25", "q75"],
-            ];
-      for (const [low, high] of pairs)
+      for (const [low, high] of BANDS.slice(all.length > 1 ? 1 : 0))
         band(context, rows, across, up(low), up(high), stroke, all.length > 1 ? 0.14 : 0.2);
       for (const name of ["low", "high"])
         line(context, rows, across, up(name), { stroke, width: 0.75, alpha: 0.6 });
@@ -69,21 +63,25 @@ export function paintBands(plot, sources) {
   drawFloat16(plot, area, y, "y");
 
   const closest = (/** @type {number} */ step) => all.map(({ columns }) => nearest(columns.steps, step));
-  const prefix = isLog() ? "log2_abs_" : "";
   return {
     area,
     steps: { at: x.at, invert: x.invert },
     stops: all[0].columns.steps,
     remark: all.length === 1 ? headline(all[0], closest(cursorStep())[0]) : "",
     tip: (at) => statisticsTip(all, closest(x.invert(at))),
-    table: () => [
-      ["run", "path", "kind", "step", ...STATISTICS, ...QUANTILES.map((name) => prefix + name)],
-      ...all.flatMap(({ source, columns }) =>
-        Array.from(columns.steps, (step, i) => [
-          ...[source.run, source.path, source.kind, step],
-          ...[...STATISTICS, ...QUANTILES].map((name) => columns[name][i]),
-        ]),
-      ),
-    ],
+    table: () => tableOf(all),
   };
+}
+
+/** `lowest` and `highest` are the thin lines, which cover the snapshots left out before a row too.
+ * @param {import("./tensors.js").Snapshots[]} all */
+function tableOf(all) {
+  const rows = all.flatMap(({ source: { run, path, kind, split }, columns }) =>
+    Array.from(columns.steps, (step, i) => [
+      ...[run, path, kind, split, step],
+      ...["size", ...STATISTICS, ...QUANTILES, "low", "high"].map((name) => columns[name][i]),
+    ]),
+  );
+  const drawn = [...QUANTILES, "lowest", "highest"].map(onAxis);
+  return [["run", "path", "kind", "split", "step", "count", ...STATISTICS, ...drawn], ...rows];
 }

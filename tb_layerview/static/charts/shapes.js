@@ -9,8 +9,8 @@ import { counting, range } from "./scales.js";
 import {
   drawFloat16,
   headline,
-  isLog,
   nothingIn,
+  onAxis,
   readSnapshots,
   statisticsTip,
   tensorScale,
@@ -170,12 +170,11 @@ function drawOutline(context, { bars, tails }, base, gain, stroke, alpha, smooth
 
 /** @param {Snapshots[]} all */
 function tableOf(all) {
-  const prefix = isLog() ? "log2_abs_" : "";
   const rows = all.flatMap((snapshots) => {
-    const { run, path, kind } = snapshots.source;
+    const { run, path, kind, split } = snapshots.source;
     return Array.from(snapshots.columns.steps).flatMap((step, i) =>
-      binsOf(snapshots, i).map((bin) => [run, path, kind, step, bin.low, bin.high, bin.count]),
+      binsOf(snapshots, i).map((bin) => [run, path, kind, split, step, bin.low, bin.high, bin.count]),
     );
   });
-  return [["run", "path", "kind", "step", `${prefix}low`, `${prefix}high`, "count"], ...rows];
+  return [["run", "path", "kind", "split", "step", onAxis("low"), onAxis("high"), "count"], ...rows];
 }

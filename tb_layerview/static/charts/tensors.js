@@ -20,7 +20,10 @@ const FLOAT16 = [
 ];
 const LOG10_2 = Math.log10(2);
 
-export const isLog = () => state.axis === "log";
+const isLog = () => state.axis === "log";
+
+/** The CSV heading for values as they lie on the value axis. @param {string} name */
+export const onAxis = (name) => (isLog() ? `log2_abs_${name}` : name);
 
 /** @param {import("./chart.js").Plot} plot @param {string} route @param {Source[]} sources
  * @param {object} params @param {object} window @returns {Snapshots[]} */
