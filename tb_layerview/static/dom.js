@@ -1,8 +1,10 @@
 // Elements and controls. Strings always become text nodes, so a name can never be markup.
 
-import { state, update, watch } from "./state.js";
+import { state, update, VIEW_DEFAULTS, watch } from "./state.js";
 
 /** @typedef {Node | string | null | undefined | false} Child */
+
+const PAGE = 24;
 
 /**
  * An element. A function among the `attributes` listens to the event of that name.
@@ -71,6 +73,26 @@ export function menu(key, label) {
   return { element, offer };
 }
 
+/** Links to show more or fewer rows of a list. @param {"metrics" | "parameters"} key how many are shown */
+export function pager(key) {
+  const usual = VIEW_DEFAULTS[key];
+  const fewer = h("button", { class: "link", click: () => update({ [key]: usual }) }, "Fewer");
+  const more = h("button", { class: "link", click: () => update({ [key]: state[key] + PAGE }) });
+  /** The rows to show. @template Row @param {Row[]} rows */
+  const shown = (rows) => rows.slice(0, Math.max(state[key], 1));
+  /** @param {string[]} names of all the rows */
+  const offer = (names) => {
+    const rest = names.slice(shown(names).length);
+    fewer.hidden = shown(names).length <= usual;
+    Object.assign(more, {
+      hidden: !rest.length,
+      textContent: `${rest.length} more`,
+      title: rest.slice(0, PAGE).join(", "),
+    });
+  };
+  return { element: h("span", { class: "end" }, fewer, more), shown, offer };
+}
+
 /** @param {Child[]} header @param {Child[][]} rows each headed by its first cell */
 export function table(header, rows) {
   const row = (/** @type {Child[]} */ [first, ...rest]) =>
@@ -82,6 +104,17 @@ export function table(header, rows) {
 /** @param {string} color any CSS colour */
 export function swatch(color) {
   return h("span", { class: "swatch", style: `background:${color}` });
+}
+
+/** A legend's entry for a line. @param {string} text @param {number[]} dash as on a canvas @param {string} stroke */
+export function lineKey(text, dash, stroke = "currentColor") {
+  let end = 0;
+  const stripes = (dash.length ? dash : [1]).map((length, i) => {
+    end += length;
+    return `${i % 2 ? "transparent" : "currentColor"} ${end - length}px ${end}px`;
+  });
+  const style = `color:${stroke};background:repeating-linear-gradient(90deg,${stripes})`;
+  return h("span", { class: "key" }, h("i", { style }), text);
 }
 
 /** Opens a modal dialog, which is gone once closed. @param {string} title @param {Child[]} content */

@@ -66,6 +66,19 @@ def test_a_validation_pass_opens_to_its_batches(show, logdir):
     ].tolist()
 
 
+def test_a_nan_in_a_pass_interrupts_the_line_on_a_log_axis_too(show):
+    tab = show("uneven", logY=True)
+    tab.chart("batch").get_by_role("button", name="Batches").click()
+    chart = tab.chart("pass")
+    assert not [x for x, _ in tab.pixels(chart, "series-0") if 0.4 < x < 0.6]
+    assert "NaN or Inf" in tab.tip(chart, 0.5, 0.5)
+
+
+def test_each_of_the_users_own_splits_has_its_own_colour(show):
+    keys = show("uneven").chart("batch", nth=1).locator(".key i")
+    assert len(set(keys.evaluate_all("all => all.map((key) => getComputedStyle(key).color)"))) == 3
+
+
 def test_gaps_skipped_steps_nan_labels_and_cost_are_shown(show):
     tab = show("base")
     chart = tab.chart("batch")

@@ -1,6 +1,6 @@
 // R-hat and ESS of a parameter's worst element, as the chains grew.
 
-import { h } from "../dom.js";
+import { lineKey } from "../dom.js";
 import { ESS_A_CHAIN, essText, R_HAT, rHatText } from "../model/chains.js";
 import { whole } from "../model/format.js";
 import { nearest } from "../model/sorted.js";
@@ -20,17 +20,10 @@ const CURVES = {
 /** @param {string} run @param {string} name @param {keyof typeof CURVES} measure @returns {import("./chart.js").Spec} */
 export function convergenceSpec(run, name, measure) {
   const [curves, isRHat] = [CURVES[measure], measure === "R-hat"];
-  const key = (/** @type {(typeof curves)[0]} */ { name, dash }) =>
-    h(
-      "span",
-      { class: "key" },
-      h("i", { style: `border-top:2px ${dash.length ? "dotted" : "solid"}` }),
-      name,
-    );
   return {
     kind: "chain",
     title: `${measure} of ${name} in ${run}`,
-    caption: () => [measure, ...(isRHat ? [] : curves.map(key))],
+    caption: () => [measure, ...(isRHat ? [] : curves.map((curve) => lineKey(curve.name, curve.dash)))],
     height: HEIGHT,
     paint(plot) {
       const frame = plot.read("convergence", { run, name });

@@ -28,7 +28,16 @@ import { openSpike } from "./spike.js";
  */
 
 const BUCKETS = 800;
-const DASHES = [[], [5, 3], [1, 3], [7, 2, 1, 2]];
+
+/** Solid, dashed, dotted, and then a dash with more and more dots. @param {number} index */
+const dashes = (index) =>
+  [[], [5, 3], [1, 3]][index] ?? [
+    7,
+    2,
+    ...Array(index - 2)
+      .fill([1, 2])
+      .flat(),
+  ];
 
 /**
  * @param {string} name @param {"batch" | "epoch"} side
@@ -60,11 +69,11 @@ export function metricSpec(name, side, { spikes, caption }) {
 /** One run tells its splits apart by colour; several runs keep their colours and use dashes.
  * @param {string} run @param {string} split */
 export function strokeOf(run, split) {
-  const order = ["train", "validation", "test"].indexOf(split);
-  const index = order < 0 ? 3 : order;
-  if (state.loaded.length > 1) return { stroke: runColor(run), dash: DASHES[index] };
-  const others = [1, 2, 3, 4].map(seriesColor).filter((other) => other !== runColor(run));
-  return { stroke: index ? others[index - 1] : runColor(run), dash: [] };
+  const found = state.loaded.flatMap(({ layout }) => layout.scalars.map((key) => key.split));
+  const index = [...new Set(["train", "validation", "test", ...found])].indexOf(split);
+  if (state.loaded.length > 1) return { stroke: runColor(run), dash: dashes(index) };
+  const others = [1, 2, 3, 4, 5, 6, 7].map(seriesColor).filter((other) => other !== runColor(run));
+  return { stroke: index ? others[(index - 1) % others.length] : runColor(run), dash: [] };
 }
 
 /** The views that the batch chart draws of a split: those chosen, or the one there is.
@@ -201,12 +210,11 @@ function drawEpochs(context, area, x) {
 
 /**
  * @param {CanvasRenderingContext2D} context @param {import("./drawing.js").Area} area @param {Curve} curve
- * @param {(step: number) => number} x @param {(value: number) => number} scale @param {string} side
+ * @param {(step: number) => number} x @param {(value: number) => number} y @param {string} side
  */
-function drawCurve(context, area, { run, split, view, superseded, passes, points }, x, scale, side) {
+function drawCurve(context, area, { run, split, view, superseded, passes, points }, x, y, side) {
   const { first, last, mean, min, max, count, nonfinite } = points;
   const style = superseded ? { stroke: color("superseded"), dash: [] } : strokeOf(run.name, split);
-  const y = (/** @type {number} */ value) => (Number.isFinite(value) ? scale(value) : Number.NaN);
   const middle = (/** @type {number} */ i) => x((first[i] + last[i]) / 2);
   const sparse = mean.length < (area.right - area.left) / 9;
   nonFiniteTicks(context, area, nonfinite, middle);

@@ -41,7 +41,7 @@ export function openPass(run, name, split, step) {
           const i = nearest(last, x.invert(at));
           const title =
             first[i] === last[i] ? `Batch ${last[i]}` : `Mean of batches ${first[i]} to ${last[i]}`;
-          return { title, rows: [{ name, value: exact(mean[i]) }] };
+          return { title, rows: [{ name, value: Number.isNaN(mean[i]) ? "NaN or Inf" : exact(mean[i]) }] };
         },
       };
     },

@@ -66,7 +66,7 @@ export function logarithmic([low, high], from, to, room = 0.06) {
   const decades = padded([Math.log10(low), Math.log10(high)], room);
   const inner = linear(decades, from, to);
   return {
-    at: (value) => inner.at(value > 0 ? Math.log10(value) : decades[0]),
+    at: (value) => inner.at(value <= 0 ? decades[0] : Math.log10(value)),
     invert: (pixel) => 10 ** inner.invert(pixel),
     ticks: (count) => decadeTicks(decades, count),
   };

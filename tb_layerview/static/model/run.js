@@ -1,5 +1,7 @@
 // A run as the tab knows it, from the answers of `_tab/pulse`, `_tab/layout` and `_tab/marks`.
 
+import { whole } from "./format.js";
+
 /**
  * @typedef {object} RunNode A node of one run's tree; absent fields are unknown.
  * @property {string} path
@@ -63,8 +65,8 @@ export function eventsNear(run, step, reach) {
       .marks("NonFinite")
       .filter(near)
       .map((mark) => mark.text),
-    ...run.resumes.filter((at) => near({ step: at })).map((at) => `Resumed from step ${at}`),
-    ...gaps.map((gap) => `Steps ${gap.step} to ${gap.last_step} are missing: ${gap.reason}`),
-    ...skipped.slice(0, 3).map((mark) => `Loss scaling skipped the update of step ${mark.step}`),
+    ...run.resumes.filter((at) => near({ step: at })).map((at) => `Resumed from step ${whole(at)}`),
+    ...gaps.map((gap) => `Steps ${whole(gap.step)} to ${whole(gap.last_step)} have gaps: ${gap.reason}`),
+    ...skipped.slice(0, 3).map((mark) => `Loss scaling skipped the update of step ${whole(mark.step)}`),
   ];
 }

@@ -4,11 +4,11 @@ import { ask, OfflineError } from "../api.js";
 import { chart } from "../charts/chart.js";
 import { convergenceSpec } from "../charts/convergence.js";
 import { densitySpec, traceSpec } from "../charts/traces.js";
-import { fill, h, panel } from "../dom.js";
+import { fill, h, pager, panel } from "../dom.js";
 import { indexText, parameterFigures, samplerFigures } from "../model/chains.js";
 import { shapeText } from "../model/format.js";
 import { isWithin, matcher } from "../model/layers.js";
-import { state, update, VIEW_DEFAULTS, watch } from "../state.js";
+import { state, update, watch } from "../state.js";
 import { runSwatch } from "./picker.js";
 
 /**
@@ -16,20 +16,17 @@ import { runSwatch } from "./picker.js";
  * @typedef {import("../model/chains.js").Sampler} Sampler
  */
 
-const PAGE = 24;
 const STAT_ORDER = ["diverging", "acceptance", "step_size", "tree_depth", "log_prob", "energy"];
 
 export function chainsView() {
   const body = h("div");
-  const more = h("button", { class: "link", click: () => update({ parameters: state.parameters + PAGE }) });
-  const reset = () => update({ parameters: VIEW_DEFAULTS.parameters });
-  const fewer = h("button", { class: "link", click: reset }, "Fewer");
+  const pages = pager("parameters");
   const guide = h(
     "span",
     { class: "muted" },
     "A colour for each chain. Warm-up is shaded, divergences are red.",
   );
-  const element = panel("Chains", [guide, h("span", { class: "end" }, fewer, more)], body);
+  const element = panel("Chains", [guide, pages.element], body);
   /** @type {Map<string, SamplerBlock>} Blocks are kept for as long as they would be built the same. */
   let blocks = new Map();
 
@@ -40,7 +37,7 @@ export function chainsView() {
     );
     blocks = new Map();
     for (const { name, revision, sampler, matching } of runs) {
-      const shown = matching.slice(0, Math.max(state.parameters, 1));
+      const shown = pages.shown(matching);
       const key = JSON.stringify([name, sampler.stats, shown, state.runs, state.colors]);
       const block = before.get(key) ?? new SamplerBlock(name, sampler, shown);
       blocks.set(key, block);
@@ -48,10 +45,9 @@ export function chainsView() {
     }
     if ([...blocks.keys()].join() !== [...before.keys()].join())
       fill(body, ...[...blocks.values()].map((block) => block.element));
-    const most = Math.max(0, ...runs.map((run) => run.matching.length));
     element.hidden = !runs.length;
-    fewer.hidden = Math.min(state.parameters, most) <= VIEW_DEFAULTS.parameters;
-    Object.assign(more, { hidden: most <= state.parameters, textContent: `${most - state.parameters} more` });
+    const [longest = []] = runs.map((run) => run.matching).sort((a, b) => b.length - a.length);
+    pages.offer(longest.map((parameter) => parameter.name));
   });
   return element;
 }

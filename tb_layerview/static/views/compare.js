@@ -77,7 +77,7 @@ function comparison(runs, finals) {
     }),
   ]);
   const headings = metrics.map(({ name, split }) =>
-    split === "train" ? `final ${name}` : `${split} ${name}`,
+    split === "train" ? `final ${name}` : `final ${split} ${name}`,
   );
   return table(["Run", ...settings, "steps", ...headings], rows);
 }

@@ -2,20 +2,13 @@
 
 import { chart } from "../charts/chart.js";
 import { batchViews, metricSpec, strokeOf } from "../charts/metric.js";
-import { choice, fill, h, panel, toggle } from "../dom.js";
+import { choice, fill, h, lineKey, pager, panel, toggle } from "../dom.js";
 import { keysOf, metricNames } from "../model/metrics.js";
-import { state, update, VIEW_DEFAULTS, watch } from "../state.js";
-
-const PAGE = 24;
+import { state, update, watch } from "../state.js";
 
 export function metricsView() {
   const rows = h("div");
-  const more = h("button", { class: "link", click: () => update({ metrics: state.metrics + PAGE }) });
-  const fewer = h(
-    "button",
-    { class: "link", click: () => update({ metrics: VIEW_DEFAULTS.metrics }) },
-    "Fewer",
-  );
+  const pages = pager("metrics");
   const superseded = toggle("superseded", "Superseded");
   superseded.title = "Show in grey the points that a resume replaced";
   const controls = [
@@ -24,7 +17,7 @@ export function metricsView() {
     toggle("logY", "Log y"),
     smoothing(),
     superseded,
-    h("span", { class: "end" }, fewer, more),
+    pages.element,
   ];
   const element = panel("Metrics", controls, rows);
   /** @type {Map<string, HTMLElement>} Rows are kept for as long as they would be built the same. */
@@ -32,19 +25,12 @@ export function metricsView() {
 
   watch(["loaded", "metrics", "view", "colors", "dark"], () => {
     const names = metricNames(state.loaded);
-    const shown = names.slice(0, Math.max(state.metrics, 1));
-    const rest = names.slice(shown.length);
     element.hidden = !names.length;
     superseded.hidden = !state.loaded.some((run) => run.resumes.length);
-    fewer.hidden = shown.length <= VIEW_DEFAULTS.metrics;
-    Object.assign(more, {
-      hidden: !rest.length,
-      textContent: `${rest.length} more`,
-      title: rest.slice(0, PAGE).join(", "),
-    });
+    pages.offer(names);
     const before = [...built.keys()].join();
     built = new Map(
-      shown.map((name, i) => {
+      pages.shown(names).map((name, i) => {
         const key = JSON.stringify([
           name,
           i === 0,
@@ -88,7 +74,7 @@ function legendOf(name, side) {
       if ((view === "epoch") !== (side === "epoch")) return [];
       const { stroke, dash } = strokeOf(run.name, split);
       const text = side === "epoch" ? split : `${split}, ${views.join(" and ")}`;
-      return [{ text, stroke: state.loaded.length > 1 ? "currentColor" : stroke, dashed: dash.length > 0 }];
+      return [{ text, stroke: state.loaded.length > 1 ? "currentColor" : stroke, dash }];
     }),
   );
   return [...new Map(entries.map((entry) => [entry.text, entry])).values()];
@@ -97,16 +83,9 @@ function legendOf(name, side) {
 /** @param {string} name @param {boolean} spikes whether captured spikes open from it */
 function row(name, spikes) {
   const charts = /** @type {const} */ (["batch", "epoch"]).map((side) => {
-    const key = (/** @type {ReturnType<typeof legendOf>[0]} */ { text, stroke, dashed }) =>
-      h(
-        "span",
-        { class: "key" },
-        h("i", { style: `border-top:2px ${dashed ? "dotted" : "solid"} ${stroke}` }),
-        text,
-      );
     const caption = () => [
       h("b", {}, side === "batch" ? name : "by epoch"),
-      ...legendOf(name, side).map(key),
+      ...legendOf(name, side).map(({ text, dash, stroke }) => lineKey(text, dash, stroke)),
     ];
     return chart(metricSpec(name, side, { spikes, caption }));
   });
