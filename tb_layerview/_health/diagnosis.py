@@ -69,9 +69,7 @@ def findings_of(log: RunLog) -> list[Finding]:
         broken = non_finite.first(log)
         run = Evidence(log, broken.step if broken else None)
         found = [finding for rule in _RULES for finding in rule(run)]
-        order = list(EXPLAINS)
-        if _updates_came_first(log, found):
-            order[:2] = order[1::-1]
+        order = _causal_order(run, found)
         causes: list[Finding] = []
         for finding in sorted([*found, *filter(None, [broken])], key=lambda each: order.index(each.rule)):
             for index, cause in enumerate(causes):
@@ -81,6 +79,28 @@ def findings_of(log: RunLog) -> list[Finding]:
             else:
                 causes.append(finding)
     return sorted(causes, key=lambda finding: SEVERITIES.index(finding.severity))
+
+
+def _causal_order(run: Evidence, found: list[Finding]) -> list[str]:
+    order = list(EXPLAINS)
+    if _only_the_last_layer_swings(run, found):
+        order.remove("update-too-large")
+        order.insert(order.index("vanishing-gradient") + 1, "update-too-large")
+    elif _updates_came_first(run.log, found):
+        order.remove("update-too-large")
+        order.insert(0, "update-too-large")
+    return order
+
+
+def _only_the_last_layer_swings(run: Evidence, found: list[Finding]) -> bool:
+    """Where the gradient has vanished from the start, the last layer is left to chase each batch alone."""
+    by_rule = {finding.rule: finding for finding in found}
+    large, faded = by_rule.get("update-too-large"), by_rule.get("vanishing-gradient")
+    if large is None or faded is None:
+        return False
+    return (
+        large.path == run.layers[-1] and not large.echoes and faded.step == run.pooled("gradients").steps[0]
+    )
 
 
 def _updates_came_first(log: RunLog, found: list[Finding]) -> bool:

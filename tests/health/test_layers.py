@@ -131,6 +131,24 @@ def test_a_gradient_lost_in_one_place_is_reported_just_before_it(tmp_path):
     assert brief(write(tmp_path, change=change)) == [("vanishing-gradient", "warning", "block/first", 50)]
 
 
+@pytest.mark.parametrize(
+    ("swinging", "since", "rules"),
+    [
+        (["head"], 0, ["vanishing-gradient", "update-too-large"]),
+        (["head"], 50, ["update-too-large"]),
+        (LAYERS[2:], 0, ["update-too-large"]),
+    ],
+    ids=["from the start", "after the large updates", "large updates in several layers"],
+)
+def test_a_gradient_that_never_arrived_comes_before_the_swings_of_the_last_layer(
+    tmp_path, swinging, since, rules
+):
+    change = together(
+        where(["gradients"], LAYERS[:2], times(1e-6), since), where(["updates"], swinging, times(100))
+    )
+    assert [finding.rule for finding in lv.diagnose(write(tmp_path, change=change))] == rules
+
+
 def test_one_quiet_layer_in_the_middle_is_normal(tmp_path):
     assert brief(write(tmp_path, change=where(STILL, ["block/first"], times(1e-5)))) == []
 
