@@ -7,6 +7,7 @@ import pytest
 
 import tb_layerview as lv
 from tb_layerview._cli.main import main
+from tests.events.test_format_1 import LOGDIR
 from tests.health.scripted import dead_layer, write
 
 
@@ -38,6 +39,18 @@ def test_the_json_agrees_with_the_reader(logdir, capsys):
     assert [f["message"] for f in summary["findings"]] == [f.message for f in lv.diagnose(run)]
     assert summary["metrics"][0]["last"] == run.scalars("loss").values[-1]
     assert summary["layers"][-1]["gradient_norm"] == run.statistic("gradient_norm", "head").values[-1]
+
+
+def test_the_json_has_its_documented_keys_and_no_others(capsys):
+    main(["report", str(LOGDIR / "training"), "--json"])
+    (summary,) = json.loads(capsys.readouterr().out)["runs"]
+    assert " ".join(summary) == "name last_step config metrics findings layers notes"
+    assert {name: " ".join(value[0]) for name, value in summary.items() if isinstance(value, list)} == {
+        "metrics": "name split view points step first last min max",
+        "findings": "rule severity path step message echoes",
+        "layers": "path type params trainable weight_rms gradient_norm update_ratio dead saturated",
+        "notes": "reason path step",
+    }
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from tb_layerview._events.storage import locate
 from tb_layerview._runs.cache import Cache
 from tb_layerview._runs.catalog import Catalog
 from tb_layerview._runs.file_source import FileSource
+from tests.events.test_format_1 import LOGDIR
 
 SHAPES = {
     "enc/dense_10/kernel": (8, 5),
@@ -126,6 +127,22 @@ def test_an_unknown_name_is_a_key_error_that_offers_the_nearest(run, ask, offer)
 def test_quantile_levels_lie_between_0_and_1(run, levels):
     with pytest.raises(lv.LayerViewError, match="between 0 and 1"):
         run.histograms("head/w").quantiles(levels)
+
+
+def test_what_the_reader_returns_has_only_its_documented_members():
+    def members(value):
+        return {name for name in dir(value) if not name.startswith("_")}
+
+    runs = lv.read_runs(LOGDIR)
+    run, diagnostics = runs["training"], runs["sampling"].chain_diagnostics("mu")
+    assert members(run.layers[0]) == {"path", "type", "params", "trainable"}
+    assert members(run.notes[0]) == {"reason", "path", "step"}
+    assert (
+        members(run.scalars("loss")) == members(run.statistic("drift")) == {"steps", "values", "wall_times"}
+    )
+    statistics = {"count", "zeros", "nonfinite", "min", "max", "mean", "std", "l2"}
+    assert members(run.histograms("dense/kernel")) == {"steps", *statistics, "quantiles", "bins"}
+    assert members(diagnostics) == {"steps", "draws", "r_hat", "ess_bulk", "ess_tail", "examined", "thinning"}
 
 
 def test_changing_what_was_read_does_not_change_the_run(run):
