@@ -38,7 +38,7 @@ export function showOnly(name) {
 }
 
 /** The first and last step of the selected runs. @returns {[number, number]} */
-export function extent() {
+function extent() {
   if (!state.loaded.length) return [0, 1];
   const first = Math.min(...state.loaded.map((run) => run.first));
   const last = Math.max(...state.loaded.map((run) => (state.superseded ? run.furthest : run.last)));

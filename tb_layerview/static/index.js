@@ -4,6 +4,8 @@ import { h } from "./dom.js";
 import { followAddress, followTheme } from "./host.js";
 import { followRuns } from "./live.js";
 
+const STYLES = ["theme", "controls", "toolbar", "tree", "views", "charts"];
+
 export async function render() {
   document.documentElement.lang = "en";
   document.title = "Layers";
@@ -11,11 +13,15 @@ export async function render() {
   followAddress();
   // The server reads the run while the views are still loading.
   followRuns();
-  // Charts take their colours and sizes from the style sheet.
-  const href = new URL("style.css", import.meta.url).href;
-  const styled = new Promise((done) =>
+  // Charts take their colours and sizes from the style sheets.
+  const [{ pageParts }] = await Promise.all([import("./views/page.js"), ...STYLES.map(loadStyle)]);
+  document.body.append(...pageParts());
+}
+
+/** @param {string} name */
+function loadStyle(name) {
+  const { href } = new URL(`styles/${name}.css`, import.meta.url);
+  return new Promise((done) =>
     document.head.append(h("link", { rel: "stylesheet", href, load: done, error: done })),
   );
-  const [{ pageParts }] = await Promise.all([import("./views/page.js"), styled]);
-  document.body.append(...pageParts());
 }

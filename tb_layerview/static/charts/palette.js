@@ -1,4 +1,4 @@
-// Colours. Those of the theme are defined in style.css.
+// Colours. Those of the theme are defined in styles/theme.css.
 
 import { colorSlot } from "../actions.js";
 import { state } from "../state.js";

@@ -15,7 +15,7 @@ export function overviewView() {
   const mode = choice("compare", "Comparison", { side: "Side by side", ratio: "Ratio" });
   const scope = h("button", { title: "Show the whole model", click: () => update({ scope: "" }) });
   const cost = h("span", { class: "end muted" });
-  const body = h("div", { class: "overview" });
+  const body = h("div", { class: "overview", style: `--names:${NAMES_WIDTH}px` });
   const element = panel(
     "Overview",
     [statistic.element, split.element, mode, against.element, scope, cost],
@@ -64,7 +64,6 @@ export function overviewView() {
       absent: absent(name, rows.length),
     };
     const maps = (ratio ? [first] : subject.runs).map((_, i) => chart(heatSpec(subject, i)));
-    maps[0].style.flexBasis = `${NAMES_WIDTH}px`;
     const profile = { ...subject, runs: ratio ? subject.runs : [first, ...others] };
     fill(body, ...maps, chart(profileSpec(profile)));
   });

@@ -15,7 +15,7 @@ import { absentAt, absentKind, statedReason } from "./reasons.js";
 /** @typedef {{node: ModelNode, kind: string} | undefined} Cell */
 
 const CHART_HEIGHT = 104;
-// As style.css lays them out. A section has its full height before it is filled, so scrolling is steady.
+// As styles/views.css lays them out. A section has its full height before it is filled, so scrolling is steady.
 const ROW_HEIGHT = CHART_HEIGHT + 24;
 const HEADING_HEIGHT = 34;
 // A layer with only an output has its chart beside its heading.
