@@ -94,6 +94,11 @@ def is_overwritten(variable: Any) -> bool:
     return bool(getattr(variable, "overwrite_with_gradient", False))
 
 
+def waits_for_no_batch(callbacks: Any) -> bool:
+    """Whether `fit` goes on without a batch's results, as it does if no callback needs them at once."""
+    return bool(getattr(callbacks, "_async_train", False))
+
+
 def uses_nnx() -> bool:
     return bool(getattr(keras.config, "is_nnx_enabled", bool)())
 

@@ -84,10 +84,10 @@ class Observation:
         state, batches = backend.batches(self.model, mode, arguments)
         self._meet(mode, state, batches[0])
         stepper, results = self._stepper(mode, original), []
-        for batch in batches:
+        for count, batch in enumerate(batches, 1):
             with self._summaries.batch(stepper.summaries, self._split(mode)):
                 if mode == "train" and self._training:
-                    step = self._training.step(stepper, state, batch)
+                    step = self._training.step(stepper, state, batch, ends_execution=count == len(batches))
                     self._progress.step = recording.step
                 else:
                     step = stepper.run(state, batch, snapshot=self._wants_activations)
@@ -109,7 +109,7 @@ class Observation:
         whole = Whole(original, arguments)
         if mode == "train" and self._training:
             self.recording.step += self.model.steps_per_execution - 1
-            step = self._training.step(whole, state, None)
+            step = self._training.step(whole, state, None, ends_execution=True)
             self._progress.step = self.recording.step
         else:
             step = whole.run(state, None, snapshot=False)
@@ -133,7 +133,10 @@ class Observation:
             recording.missing(sorted(settings.kinds), f"include matches no path. The model's begin: {offer}.")
         self._snapshots = Snapshots(self.model, self._anatomy, self._backend, recording, settings.kinds)
         if self._fitting:
-            self._training = Training(self.model, recording, settings, self._snapshots)
+            overlaps = self._backend.runs_ahead and _internals.waits_for_no_batch(
+                self.caller.variable("callbacks")
+            )
+            self._training = Training(self.model, recording, settings, self._snapshots, overlaps=overlaps)
             self._training.epoch, self._training.epoch_length = self._epoch, self._epoch_length
             with recording.guard("Cannot record the first weights"):
                 self._training.begin(state)
@@ -171,10 +174,9 @@ class Observation:
                     self._snapshots.activations(step, self.recording.step, self._split(mode))
 
     def _end_execution(self, mode: str) -> None:
-        curves = self._training and self._training.curves if mode == "train" else self._evaluation
-        if curves:
+        if mode == "test" and self._evaluation:
             with self.recording.guard("Cannot record the scalars"):
-                curves.end_execution(self.recording.step)
+                self._evaluation.end_execution(self.recording.step)
 
     def begin_epoch(self, epoch: int, length: int | None) -> None:
         self.recording.mark(marks.EpochStart(self.recording.step, epoch))
@@ -184,6 +186,8 @@ class Observation:
             self._training.epoch_length = length or self._training.epoch_length
 
     def end_epoch(self, epoch: int, logs: Mapping[str, Any], *, last: bool) -> None:
+        if self._training:
+            self._training.settle()
         values = numbers_in(logs, self.recording)
         by_split = {"train": self._training.curves.end_epoch() if self._training else {}}
         if self._validation_extras is not None:
@@ -204,6 +208,8 @@ class Observation:
 
     def begin_pass(self, mode: str) -> None:
         """The first batch gives activations; in `fit`, if training has had a snapshot since."""
+        if self._training:
+            self._training.settle()
         taken = self._training.snapshot_count if self._training else -1
         self._wants_activations = (
             taken != self._snapshots_validated and self._settings.frequency.unit != "never"

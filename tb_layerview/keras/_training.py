@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +20,19 @@ from tb_layerview.keras._snapshots import Snapshots
 from tb_layerview.keras._stepper import FULL, Step, Stepper, Whole
 
 
+class _Dispatched(NamedTuple):
+    step: Step
+    number: int
+    due: bool
+    weights_before: dict[str, Any] | None
+    ends_execution: bool
+
+
 class Training:
-    def __init__(self, model: Any, recording: Recording, settings: Settings, snapshots: Snapshots) -> None:
+    def __init__(
+        self, model: Any, recording: Recording, settings: Settings, snapshots: Snapshots, *, overlaps: bool
+    ) -> None:
+        """With `overlaps`, a step is left to run while Keras fetches the next batch."""
         self.curves = Curves(recording, "train", settings.every, recording.step)
         self.epoch = 0
         self.batch = 0
@@ -30,6 +41,8 @@ class Training:
         self._optimizer = model.optimizer
         self._recording = recording
         self._snapshots = snapshots
+        self._overlaps = overlaps
+        self._dispatched: _Dispatched | None = None
         self._snapping = settings.frequency.unit != "never" and bool(settings.kinds)
         self._vitals = Vitals(recording, spikes="gradients" in settings.kinds)
         self._updates_owed = False
@@ -42,7 +55,8 @@ class Training:
             with self._recording.timed():
                 self._snapshots.weights(state, self._recording.step)
 
-    def step(self, stepper: Stepper | Whole, state: Any, batch: Any) -> Step:
+    def step(self, stepper: Stepper | Whole, state: Any, batch: Any, *, ends_execution: bool) -> Step:
+        self.settle(state)
         recording, number = self._recording, self._recording.step + 1
         due, before = False, None
         with recording.guard("Cannot prepare a snapshot"):
@@ -57,10 +71,24 @@ class Training:
         except BaseException:
             recording.step = number - 1
             raise
-        with recording.guard("Cannot record a step"):
-            self._after(step, number, due, before)
-        self.batch += 1
+        self._dispatched = _Dispatched(step, number, due, before, ends_execution)
+        ordinary = not (due or step.first_run) and before is None and self.batch + 1 != self.epoch_length
+        if not (self._overlaps and ordinary):
+            self.settle()
         return step
+
+    def settle(self, state: Any = None) -> None:
+        """Waits for the latest step and records it. `state` is the next step's, if one follows."""
+        dispatched, self._dispatched = self._dispatched, None
+        if dispatched is None:
+            return
+        step, number, due, before, ends_execution = dispatched
+        with self._recording.guard("Cannot record a step"):
+            self._after(step, state or step.state, number, due, before)
+        self.batch += 1
+        if ends_execution:
+            with self._recording.guard("Cannot record the scalars"):
+                self.curves.end_execution(number)
 
     def end_epoch(self, *, last: bool) -> None:
         # An epoch of unknown length ends unannounced, so its last step had no snapshot. After the
@@ -70,6 +98,7 @@ class Training:
         self.epoch_length = self.batch
 
     def end(self, *, weights: bool) -> None:
+        self.settle()
         self.curves.write_point(self._recording.step)
         if self._snapping and weights:
             self._snapshots.weights(None, self._recording.step)
@@ -92,7 +121,7 @@ class Training:
         done = int(on_host(self._snapshots.read(state, _internals.batch_counter(self._optimizer))))
         return bool((done + 1) % every == 0)
 
-    def _after(self, step: Step, number: int, due: bool, before: dict[str, Any] | None) -> None:
+    def _after(self, step: Step, state: Any, number: int, due: bool, before: dict[str, Any] | None) -> None:
         recording, snapshots = self._recording, self._snapshots
         values = self.curves.add(step, number)
         seconds = time.perf_counter() - step.began
@@ -102,9 +131,9 @@ class Training:
         went_wrong = self._check(step, number, values)
         if due or before is not None or (went_wrong and self._snapping):
             with recording.timed():
-                snapshots.weights(step.state, number)
+                snapshots.weights(state, number)
                 if before is not None:
-                    snapshots.updates(before, step.state, number)
+                    snapshots.updates(before, state, number)
                 if step.tier == FULL:
                     snapshots.gradients(step, number)
                     snapshots.activations(step, number, "train")

@@ -61,6 +61,37 @@ def test_a_fault_in_the_backward_pass_is_said_to_be_inferred_and_snapshot_once(t
     assert "inferred" in run.notes[0].reason
 
 
+class PredictsAfterEachEpoch(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch, logs=None):
+        self.model.predict(np.ones((1, 4)), verbose=0)
+
+
+@pytest.mark.parametrize("batches", [5, 8])
+@pytest.mark.parametrize("validates", [False, True])
+def test_a_broken_step_keeps_its_own_weights_whatever_follows_it(tmp_path, batches, validates):
+    model, x, y = with_fault(ops.sqrt)
+    of_unknown_length = ((x[i : i + BATCH], y[i : i + BATCH]) for i in range(0, batches * BATCH, BATCH))
+    fitting = {"validation_data": (x[:BATCH], y[:BATCH])} if validates else {}
+
+    run = fit(
+        model,
+        tmp_path,
+        of_unknown_length,
+        histogram_freq="100 steps",
+        fitting=fitting,
+        before=[PredictsAfterEachEpoch()],
+    )
+
+    assert log_of(run).marks_of(marks.NonFinite) == [marks.NonFinite(5, "gate", "backward", True, 0, 4)]
+    assert run.scalars("loss").steps.tolist() == list(range(1, batches + 1))
+    # One step later the NaN has reached the last layer too.
+    broken = {name: run.histograms(f"{name}/kernel") for name in ("gate", "out")}
+    assert {name: (h.steps[1], h.nonfinite[1]) for name, h in broken.items()} == {
+        "gate": (5, 1),
+        "out": (5, 0),
+    }
+
+
 def test_one_nan_does_not_spoil_the_batch_values_that_follow(tmp_path):
     model, (x, y) = mlp(), data()
     y[BATCH] = np.nan

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 
-from tb_layerview.keras import _internals
+from tb_layerview.keras import LayerView, _internals
 from tests.keras.models import data, mlp
 
 pytestmark = pytest.mark.slow
@@ -24,6 +24,15 @@ def test_outputs_carry_their_masks():
     output = keras.layers.Embedding(3, 2, mask_zero=True)(np.array([[1, 0]]))
 
     assert keras.ops.convert_to_numpy(_internals.mask_of(output)).tolist() == [[True, False]]
+
+
+def test_a_callback_list_tells_whether_fit_waits_for_each_batch():
+    lists = [keras.callbacks.CallbackList([c]) for c in (LayerView(), keras.callbacks.TerminateOnNaN())]
+
+    assert [_internals.waits_for_no_batch(each) for each in lists] == [
+        keras.backend.backend() != "tensorflow",
+        False,
+    ]
 
 
 def test_the_optimizer_counts_batches_and_compiled_metrics_are_found():

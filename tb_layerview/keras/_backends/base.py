@@ -41,6 +41,9 @@ class Backend(abc.ABC):
     traces = True
     """Whether a compiled step runs Python only while it is traced."""
 
+    runs_ahead = False
+    """Whether a step returns before its results are there."""
+
     @abc.abstractmethod
     def batches(self, model: Any, mode: str, arguments: Sequence[Any]) -> tuple[Any, list[Any]]:
         """The state and the batches of one call to Keras's step function."""

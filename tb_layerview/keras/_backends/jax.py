@@ -14,6 +14,8 @@ from tb_layerview.keras._backends import base
 
 
 class Jax(base.Backend):
+    runs_ahead = True
+
     def batches(self, model: Any, mode: str, arguments: Sequence[Any]) -> tuple[Any, list[Any]]:
         state, iterator = arguments
         if model.steps_per_execution == 1:
@@ -79,7 +81,9 @@ class Jax(base.Backend):
             if state is None or id(variable) not in places:
                 return variable.value
             group, index = places[id(variable)]
-            return state[group][index]
+            value = state[group][index]
+            # A callback's own `predict` takes the buffers over, and leaves their values in the variables.
+            return variable.value if isinstance(value, jax.Array) and value.is_deleted() else value
 
         return read
 
