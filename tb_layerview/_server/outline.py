@@ -85,7 +85,7 @@ def marks(query: Query) -> Frame:
 
 
 def spike(query: Query) -> Frame:
-    """The steps around the spike at `step`. `steepest` is the layer whose gradient norm rose most."""
+    """The steps around the spike at `step`. A norm that is not finite is infinity, as in the overview."""
     step = query.integer("step")
     found = next((mark for mark in query.log.marks_of(Spike) if mark.step == step), None)
     if found is None or not found.steps:
@@ -93,13 +93,8 @@ def spike(query: Query) -> Frame:
     steps = np.array(found.steps)
     norms = np.array(found.norms, np.float32).reshape(len(steps), len(found.paths))
     norms[np.isnan(norms)] = np.inf
-    steepest = None
-    if found.paths and steps[0] < step <= steps[-1]:
-        with np.errstate(all="ignore"):
-            rise = norms[steps.searchsorted(step)] / np.median(norms[steps < step], axis=0)
-        steepest = found.paths[int(np.nan_to_num(rise).argmax())]
     columns = {"steps": steps, "losses": np.array(found.losses), "norms": norms}
-    return Frame({"paths": found.paths, "steepest": steepest}, columns)
+    return Frame({"paths": found.paths}, columns)
 
 
 def _brief(mark: Mark) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def test_a_spike_keeps_its_height_under_smoothing_and_on_every_axis(show):
 
 def test_a_captured_spike_opens_to_each_layers_gradient_norm_and_leads_to_the_layer(show):
     tab = show("base").press(f"Open the spike at step {logs.SPIKE} of base")
-    expect(tab.find("dialog")).to_contain_text("batch index 9")
+    expect(tab.find("dialog")).to_contain_text("on batch 9 of epoch 3")
     chart = tab.chart("spike")
     rows = tab.table(chart)
     for path in logs.layer_paths():

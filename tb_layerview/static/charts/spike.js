@@ -18,8 +18,10 @@ export function openSpike(run, step) {
     .marks("Spike")
     .find((mark) => mark.step === step);
   const where =
-    epoch === undefined || batch === undefined ? "" : ` Epoch index ${epoch}, batch index ${batch}.`;
-  const jump = `The ${cause.replace("_", " ")} jumped from about ${number(baseline)} to ${number(value)}.${where}`;
+    epoch === undefined || batch === undefined
+      ? ""
+      : `, on batch ${whole(batch)} of epoch ${whole(epoch)} (both counted from 0)`;
+  const jump = `The ${cause.replace("_", " ")} jumped from about ${number(baseline)} to ${number(value)}${where}.`;
   const dialog = enlarge(
     {
       kind: "spike",
@@ -82,7 +84,6 @@ function paint(plot, run, step, open) {
     steps: { at: x.at, invert: x.invert },
     stops: steps,
     rows: paths.length,
-    remark: frame.meta.steepest === null ? "" : `largest rise: ${frame.meta.steepest}`,
     table: () => [
       ["step", "loss", ...paths],
       ...Array.from(steps, (_, i) => [steps[i], losses[i], ...paths.map((_, row) => value(row, i))]),
