@@ -82,6 +82,13 @@ def test_only_the_selected_run_and_what_is_near_the_screen_are_fetched(show, reu
     assert "embed" in " ".join(addresses)
 
 
+def test_a_small_window_shows_the_names_of_three_runs_in_full(page, board):
+    page.set_viewport_size({"width": 1024, "height": 768})
+    names = Tab.open(page, board, runs=["base", "slow", "resumed"]).settle().find(".chip bdi")
+    cut = names.evaluate_all("all => all.map((name) => name.offsetWidth > name.parentNode.offsetWidth)")
+    assert cut == [False] * 3
+
+
 def violations(tab):
     found = tab.frame.evaluate("async () => (await axe.run(document)).violations")
     return [(each["id"], node["html"][:120]) for each in found for node in each["nodes"]]

@@ -3,7 +3,8 @@
 import { cursorStep, domain } from "../actions.js";
 import { nearest } from "../model/sorted.js";
 import { state } from "../state.js";
-import { band, clipped, inside, line, nonFiniteTicks, runMarks, xAxis, yAxis } from "./drawing.js";
+import { band, clipped, inside, line, nonFiniteTicks, xAxis, yAxis } from "./drawing.js";
+import { runMarks } from "./marks.js";
 import { color, runColor } from "./palette.js";
 import { counting, range } from "./scales.js";
 import {

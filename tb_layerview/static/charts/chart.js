@@ -38,7 +38,7 @@ import { saveCsv, savePng } from "./saving.js";
  * @property {number} [rows] how many rows the up and down keys visit
  * @property {(x: number, y: number) => Tip | undefined} [tip]
  * @property {(x: number, y: number) => boolean} [click] true if it dealt with the click
- * @property {{x: number, label: string, act: () => void}[]} [pins] buttons along the top
+ * @property {{x: number, color: string, label: string, act: () => void}[]} [pins] buttons along the top
  * @property {string} [remark] shown at the end of the caption
  */
 
@@ -178,7 +178,8 @@ export class Chart {
         ...pins.map(({ label, act }) => h("button", { title: label, "aria-label": label, click: act })),
       );
     }
-    for (const [i, pin] of pins.entries()) this.pins.children[i].setAttribute("style", `left:${pin.x}px`);
+    for (const [i, { x, color }] of pins.entries())
+      this.pins.children[i].setAttribute("style", `left:${x}px;color:${color}`);
   }
 
   placeCursors() {

@@ -1,4 +1,4 @@
-// Strokes that every chart is made of: axes, lines, bands, and the marks of a run.
+// Strokes that every chart is made of: axes, lines and bands.
 
 import { color } from "./palette.js";
 
@@ -146,50 +146,7 @@ export function nonFiniteTicks(context, area, counts, x) {
   }
 }
 
-/**
- * A run's gaps and resumes; with `detailed`, also their names, its first NaN and its skipped steps.
- * @param {Context} context @param {Area} area @param {import("../model/run.js").Run} run
- * @param {(step: number) => number} x
- */
-export function runMarks(context, area, run, x, detailed = false) {
-  let free = area.left;
-  const name = (/** @type {string} */ text, /** @type {number} */ at, fill = color("muted")) => {
-    if (!detailed || at < free || at > area.right) return;
-    const width = context.measureText(text).width;
-    label(context, text, at + width + 6 > area.right ? at - width - 4 : at + 4, area.top + 9, "left", fill);
-    free = at + width + 8;
-  };
-  for (const gap of run.marks("Gap")) {
-    const [from, to] = [x(gap.step), x(gap.last_step)];
-    context.fillStyle = hatching(context);
-    context.fillRect(from, area.top, Math.max(to - from, 3), area.bottom - area.top);
-    name("gap", from);
-  }
-  free = area.left;
-  for (const step of run.resumes) {
-    rule(context, [x(step), area.top, x(step), area.bottom], color("muted"), [4, 3]);
-    name("resumed", x(step));
-  }
-  if (!detailed) return;
-  free = area.left;
-  for (const { step } of run.marks("NonFinite")) {
-    rule(context, [x(step), area.top, x(step), area.bottom], color("nonfinite"), [4, 3]);
-    name("NaN/Inf", x(step), color("nonfinite"));
-  }
-  context.fillStyle = color("warning");
-  for (const { step } of run.marks("Skipped")) context.fillRect(x(step) - 1, area.bottom - 6, 2, 6);
-}
-
-/** Stripes, through which whatever data a gap has left stays visible. @param {Context} context */
-function hatching(context) {
-  const tile = new OffscreenCanvas(5, 5);
-  const pen = /** @type {OffscreenCanvasRenderingContext2D} */ (tile.getContext("2d"));
-  pen.fillStyle = color("superseded");
-  for (let i = 0; i < 5; i++) pen.fillRect(i, 4 - i, 1, 1);
-  return context.createPattern(tile, "repeat") ?? pen.fillStyle;
-}
-
-/** The runs of indices at which `value` is finite. @param {number} count @param {Coordinate} value */
+/** The stretches of indices at which `value` is finite. @param {number} count @param {Coordinate} value */
 function* stretches(count, value) {
   let start = 0;
   for (let i = 0; i <= count; i++) {

@@ -7,7 +7,8 @@ import { eventsNear } from "../model/run.js";
 import { nearest } from "../model/sorted.js";
 import { state } from "../state.js";
 import { envelope, valueScale } from "./curves.js";
-import { clipped, inside, line, nonFiniteTicks, rule, runMarks, xAxis, yAxis } from "./drawing.js";
+import { clipped, inside, line, nonFiniteTicks, rule, xAxis, yAxis } from "./drawing.js";
+import { markDetails, runMarks } from "./marks.js";
 import { color, runColor, seriesColor } from "./palette.js";
 import { openPass } from "./pass.js";
 import { counting, linear, range } from "./scales.js";
@@ -117,8 +118,9 @@ function paint(plot, name, side, spikes) {
   xAxis(context, area, x, clocks[0].unit);
   clipped(context, area, () => {
     if (side === "batch") drawEpochs(context, area, steps.at);
-    for (const [i, run] of state.loaded.entries())
-      runMarks(context, area, run, across(clocks[i]), side === "batch");
+    const runs = state.loaded.map((run, i) => ({ run, x: across(clocks[i]) }));
+    for (const each of runs) runMarks(context, area, each.run, each.x);
+    if (side === "batch") markDetails(context, area, runs);
     for (const curve of curves) drawCurve(context, area, curve, across(curve.clock), y.at, side);
   });
 
@@ -128,6 +130,7 @@ function paint(plot, name, side, spikes) {
     (spikes && side === "batch" ? run.marks("Spike") : []).map(({ step }) => ({
       x: across(clocks[i])(step),
       label: `Open the spike at step ${whole(step)} of ${run.name}`,
+      color: state.loaded.length > 1 ? runColor(run.name) : color("warning"),
       act: () => openSpike(run, step),
     })),
   );

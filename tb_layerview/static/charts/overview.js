@@ -7,7 +7,7 @@ import { eventsNear } from "../model/run.js";
 import { nearest } from "../model/sorted.js";
 import { STATISTICS } from "../model/statistics.js";
 import { state } from "../state.js";
-import { clipped, line, rule, runMarks, xAxis } from "./drawing.js";
+import { clipped, line, rule, xAxis } from "./drawing.js";
 import {
   cellText,
   columnAt,
@@ -18,6 +18,7 @@ import {
   rowAt,
   shadesFor,
 } from "./heat.js";
+import { runMarks } from "./marks.js";
 import { color, runColor } from "./palette.js";
 import { counting, linear, logarithmic, range } from "./scales.js";
 

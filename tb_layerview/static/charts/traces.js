@@ -6,7 +6,8 @@ import { counted, exact, whole } from "../model/format.js";
 import { nearest } from "../model/sorted.js";
 import { state } from "../state.js";
 import { envelope } from "./curves.js";
-import { band, clipped, inside, label, line, nonFiniteTicks, runMarks, xAxis, yAxis } from "./drawing.js";
+import { band, clipped, inside, label, line, nonFiniteTicks, xAxis, yAxis } from "./drawing.js";
+import { runMarks } from "./marks.js";
 import { color, seriesColor } from "./palette.js";
 import { counting, linear, logarithmic, padded, range, withTails } from "./scales.js";
 
