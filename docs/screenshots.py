@@ -13,12 +13,13 @@ import numpy as np
 
 import tb_layerview as lv
 from tests.browsing import chromium
-from tests.server.asking import ask
-from tests.serving import eventually, tensorboard
+from tests.server.asking import wait_until_loaded
+from tests.serving import tensorboard
 from tests.tab.driving import VIEWPORT, Tab
 
 IMAGES = Path(__file__).parent / "images"
-BLOCKS, BROKEN_BLOCK, EPOCHS, BATCH = 10, 7, 16, 32
+BLOCKS, BROKEN_BLOCK, BATCH = 10, 7, 32
+EPOCHS, EPOCH_STEPS, BROKEN_EPOCH, MISLABELLED_STEP = 16, 1000, 10, 5500
 
 VIEWS = {
     "tab": {"runs": ["deep/faulty"], "statistic": "dead", "logY": True},
@@ -28,12 +29,13 @@ VIEWS = {
         "statistic": "update_ratio",
         "compare": "ratio",
         "metrics": 1,
+        "logY": True,
     },
 }
 
 
 def train_deep(log_dir, faulty):
-    """Ten blocks on scikit-learn's digits. A faulty run has a mislabelled batch, and later a broken bias."""
+    """Ten blocks on noisy digits. A faulty run has a mislabelled batch, and later a broken bias."""
     import keras
     from sklearn.datasets import load_digits
 
@@ -46,10 +48,11 @@ def train_deep(log_dir, faulty):
     def batches():
         for step in range(1, 10**6):
             chosen = rng.integers(0, 1440, BATCH)
-            yield x[chosen], (y[chosen] + (faulty and step == 250)) % 10
+            noise = 0.25 * rng.standard_normal((BATCH, 64), np.float32)
+            yield x[chosen] + noise, (y[chosen] + (faulty and step == MISLABELLED_STEP)) % 10
 
     def break_bias(epoch, logs):
-        if faulty and epoch == 10:
+        if faulty and epoch == BROKEN_EPOCH:
             bias = blocks[BROKEN_BLOCK - 1].get_layer("dense").bias
             bias.assign(np.where(np.arange(64) < 8, bias.numpy(), -50))
 
@@ -63,12 +66,12 @@ def train_deep(log_dir, faulty):
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
     callbacks = [
         keras.callbacks.LambdaCallback(on_epoch_begin=break_bias),
-        LayerView(log_dir, histogram_freq="8 steps", config={"planted_faults": faulty}),
+        LayerView(log_dir, config={"planted_faults": faulty}),
     ]
     validation = (x[1440:], y[1440:])
     model.fit(
         batches(),
-        steps_per_epoch=45,
+        steps_per_epoch=EPOCH_STEPS,
         epochs=EPOCHS,
         validation_data=validation,
         callbacks=callbacks,
@@ -92,7 +95,7 @@ def photograph(browser, board, theme):
             page.wait_for_timeout(2000)
             tab.settle().page.screenshot(path=IMAGES / f"{name}-{theme}.png")
             if name == "tab":
-                tab.role("button", "Open the spike", exact=False).first.click()
+                tab.role("button", f"Open the spike at step {MISLABELLED_STEP:,}", exact=False).click()
                 tab.settle().find("dialog").screenshot(path=IMAGES / f"spike-{theme}.png")
 
 
@@ -107,9 +110,8 @@ def main(logdir):
             train(logdir / name)
     IMAGES.mkdir(exist_ok=True)
     with tensorboard(logdir) as board, chromium() as browser:
-        for name in trainers:
-            last = lv.read_run(logdir / name).scalars("loss").steps[-1]
-            eventually(lambda n=name, s=last: ask(board, "pulse", run=n).get("meta", {}).get("last") == s)
+        runs = lv.read_runs(logdir)
+        wait_until_loaded(board, {name: run.scalars("loss").steps[-1] for name, run in runs.items()})
         for theme in ("light", "dark"):
             photograph(browser, board, theme)
 
