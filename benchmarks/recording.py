@@ -20,8 +20,10 @@ from pathlib import Path
 import numpy as np
 
 import tb_layerview as lv
+from tb_layerview._core.histogram import histogram_of
+from tb_layerview._core.pieces import HostPiece
 from tb_layerview._events import framing
-from tb_layerview._record import active, measure
+from tb_layerview._record import active
 
 
 def compare(title, contenders, rounds, *, warm_up=True):
@@ -216,7 +218,7 @@ def reading(directory, args):
     series, count = (30, 10) if args.quick else (3_000, args.snapshots)
     tensors = weights(series, 1_024)
     # Both logs repeat one snapshot, which is quick to write and no quicker to read.
-    histograms = {path: measure.tensor(array) for path, array in tensors.items()}
+    histograms = {path: histogram_of([HostPiece(array)]) for path, array in tensors.items()}
     stock_histograms(tf.summary.create_file_writer(str(directory / "template")), tensors, 0)
     with next((directory / "template").iterdir()).open("rb") as file:
         version, *events = (Event.FromString(frame.data) for frame in framing.scan(file))

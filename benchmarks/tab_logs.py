@@ -8,9 +8,11 @@ from tensorboard.plugins.histogram import metadata as stock_metadata
 from tensorboard.util import tensor_util
 
 import tb_layerview as lv
+from tb_layerview._core.histogram import histogram_of
+from tb_layerview._core.pieces import HostPiece
 from tb_layerview._core.series import KINDS
 from tb_layerview._events import framing, standard
-from tb_layerview._record import active, measure
+from tb_layerview._record import active
 
 END_TAG = "end_of_log"
 METRICS = ("loss", "accuracy", "precision", "recall", "auc")
@@ -42,7 +44,8 @@ def _mark_end(directory):
 
 
 def write_wide(directory, series, snapshots):
-    pool, keys = [measure.tensor(tensor) for tensor in _tensors()], list(enumerate(_series(series)))
+    pool = [histogram_of([HostPiece(tensor)]) for tensor in _tensors()]
+    keys = list(enumerate(_series(series)))
     with lv.Recorder(directory) as recorder:
         for snapshot in range(snapshots):
             recorder.log_scalars({"loss": 1 / (1 + snapshot)}, step=snapshot * _STRIDE)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,6 +99,10 @@ def finish(total: Tally, grid: Grid) -> Histogram:
     n, low, high, mean, std = total.moments
     statistics = Statistics(total.size, total.zeros, total.size - n, low, high, mean, std)
     return Histogram(statistics, grid, total.below, total.magnitudes, _knots(total), total.estimated)
+
+
+def with_statistics(histogram: Histogram, **extra: Any) -> Histogram:
+    return replace(histogram, statistics=histogram.statistics._replace(**extra))
 
 
 def _of_small(array: NDArray[Any]) -> Histogram:

@@ -20,7 +20,7 @@ CHUNK = 2**17
 EXACT_LIMIT = 2**19
 """Above this many elements, the bulk of a host tensor is counted on a sample."""
 _BULK_SAMPLE = 2**17
-_STRETCH = 2**22
+STRETCH = 2**22
 
 
 class Piece(Protocol):
@@ -89,11 +89,11 @@ class HostPiece:
 
     def tally(self, grid: Grid) -> Tally:
         edges = thresholds(grid, working_dtype(self.array.dtype))
-        starts = range(0, max(self.size, 1), _STRETCH)
+        starts = range(0, max(self.size, 1), STRETCH)
         sample_size = max(_BULK_SAMPLE // len(starts), 2**13)
 
         def stretch(start: int) -> Tally:
-            span = range(start, min(start + _STRETCH, self.size))
+            span = range(start, min(start + STRETCH, self.size))
             screened = self._screen(span, edges, sample_size) if self.size > EXACT_LIMIT else None
             return screened or self._sort(span, edges)
 
@@ -106,8 +106,11 @@ class HostPiece:
             yield np.asarray(flat[start : min(start + CHUNK, span.stop)], dtype)
 
     def _sort(self, span: range, edges: NDArray[Any]) -> Tally:
-        chunks = self._chunks(span, edges.dtype)
-        return tally.merge([tally.thinned(tally.tally_sorted(np.sort(c), edges)) for c in chunks])
+        def of_chunk(start: int) -> Tally:
+            (chunk,) = self._chunks(range(start, min(start + CHUNK, span.stop)), edges.dtype)
+            return tally.thinned(tally.tally_sorted(np.sort(chunk), edges))
+
+        return tally.merge(in_parallel(of_chunk, range(span.start, max(span.stop, 1), CHUNK)))
 
     def _screen(self, span: range, edges: NDArray[Any], sample_size: int) -> Tally | None:
         """Exact moments, zeros and tails from one light pass, and the bulk from a sample.

@@ -1,46 +1,99 @@
-"""From tensors to histograms, on the caller's thread and where the tensors live."""
+"""From tensors to histograms, where the tensors live and while their owner waits."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from tb_layerview._arrays import units
-from tb_layerview._arrays.dispatch import adapter_of, pieces_of, unwrap
-from tb_layerview._core.histogram import Histogram, histogram_of
-from tb_layerview._record import drift
+from tb_layerview._arrays.dispatch import adapter_of, is_spread, pieces_of, unwrap
+from tb_layerview._core.histogram import Histogram, histogram_of, with_statistics
+from tb_layerview._core.parallel import in_parallel
+from tb_layerview._core.pieces import STRETCH, HostPiece, Piece, Zeros
+from tb_layerview._record import drift, merging
+from tb_layerview._record.guard import Guard
+from tb_layerview._record.team import Team
+
+_SIDE_BY_SIDE = range(2**15, STRETCH + 1)
+"""Sizes at which threads take a host tensor each. Smaller ones hold the GIL; larger ones are split."""
+_MOST_WAITING = 2**23
+"""Elements. A tensor that waits may be a temporary, such as an update."""
 
 
-def tensor(value: Any) -> Histogram:
-    return histogram_of(pieces_of(unwrap(value)))
+class _Tensor(NamedTuple):
+    pieces: Sequence[Piece]
+    statistics: dict[str, float]
+
+    def histogram(self) -> Histogram:
+        found = histogram_of(self.pieces)
+        return with_statistics(found, **self.statistics) if self.statistics else found
 
 
-def weight(value: Any, path: str, origins: drift.Origins) -> Histogram:
-    pieces = pieces_of(unwrap(value))
-    histogram = histogram_of(pieces)
-    distance = origins.distance(path, drift.sample(pieces), histogram.statistics.size)
-    return with_statistics(histogram, drift=distance)
+class Measurements:
+    """Tensors of one kind at one step. None may change until `histograms` has returned."""
 
+    def __init__(self, kind: str, guard: Guard, team: Team | None, origins: drift.Origins | None) -> None:
+        """With `origins`, each tensor's drift from them is measured too."""
+        self._kind, self._guard, self._team, self._origins = kind, guard, team, origins
+        self._writes = team is None or team.rank == 0
+        self._found: dict[str, Histogram | None] = {}
+        self._spread: dict[str, Any] = {}
+        self._waiting: dict[str, _Tensor] = {}
+        self._waiting_size = 0
 
-def difference(after: Any, before: Any) -> Histogram:
-    """Of `after - before`, which is taken where the tensors live."""
-    with np.errstate(all="ignore"):
-        return tensor(adapter_of(after).native(after) - adapter_of(before).native(before))
+    def reading(self, path: str | None) -> contextlib.AbstractContextManager[object]:
+        """A fault in this block costs one tensor."""
+        return self._guard(f"Cannot read the {self._kind}", path)
 
+    def add(self, path: str, value: Any, size: int = 0) -> None:
+        """Zeros make up what `value` lacks of `size` elements, as for the rows of a sparse gradient."""
+        value = unwrap(value)
+        if self._team and is_spread(value):
+            self._spread[path] = value
+        elif self._writes:
+            pieces = pieces_of(value)
+            stored = sum(piece.size for piece in pieces)
+            pieces += [Zeros(size - stored)] if size > stored else []
+            origins = self._origins
+            moved = {"drift": origins.distance(path, drift.sample(pieces), stored)} if origins else {}
+            self._measure(path, _Tensor(pieces, moved))
 
-def activation(
-    outputs: Sequence[Any], function: str | None = None, axis: int = -1, masks: Sequence[Any] | None = None
-) -> Histogram:
-    """One histogram for all of a layer's calls in a batch, without the masked positions."""
-    kept = [_unmasked(x, mask) for x, mask in zip(outputs, masks or [None] * len(outputs), strict=True)]
-    return with_statistics(histogram_of(pieces_of(*kept)), **units.judge(kept, function, axis)._asdict())
+    def add_outputs(
+        self,
+        path: str,
+        outputs: Sequence[Any],
+        function: str | None,
+        axis: int = -1,
+        masks: Sequence[Any] | None = None,
+    ) -> None:
+        """One histogram for all of a layer's calls in a batch, without the masked positions."""
+        kept = [_unmasked(x, mask) for x, mask in zip(outputs, masks or [None] * len(outputs), strict=True)]
+        self._measure(path, _Tensor(pieces_of(*kept), units.judge(kept, function, axis)._asdict()))
 
+    def histograms(self) -> dict[str, Histogram]:
+        """Every worker of a team must call this."""
+        self._measure_waiting()
+        found = {path: histogram for path, histogram in self._found.items() if histogram}
+        if self._team:
+            found |= merging.histograms(self._team, self._spread, self._kind, self._origins, self._guard)
+        return found
 
-def with_statistics(histogram: Histogram, **extra: Any) -> Histogram:
-    return replace(histogram, statistics=histogram.statistics._replace(**extra))
+    def _measure(self, path: str, tensor: _Tensor) -> None:
+        size = sum(piece.size for piece in tensor.pieces)
+        # A device's work stays on the caller's thread, which has its stream and its gradient mode.
+        if size in _SIDE_BY_SIDE and all(isinstance(piece, HostPiece) for piece in tensor.pieces):
+            self._found[path], self._waiting[path] = None, tensor
+            self._waiting_size += size
+            if self._waiting_size >= _MOST_WAITING:
+                self._measure_waiting()
+        else:
+            self._found[path] = tensor.histogram()
+
+    def _measure_waiting(self) -> None:
+        waiting, self._waiting, self._waiting_size = self._waiting, {}, 0
+        with self.reading(None):
+            self._found.update(zip(waiting, in_parallel(_Tensor.histogram, [*waiting.values()]), strict=True))
 
 
 def _unmasked(output: Any, mask: Any) -> Any:

@@ -16,7 +16,7 @@ from tb_layerview._core.grid import Grid
 from tb_layerview._core.histogram import Histogram
 from tb_layerview._core.pieces import Piece, Zeros
 from tb_layerview._core.tally import Moments, Tally
-from tb_layerview._record import drift, measure
+from tb_layerview._record import drift
 from tb_layerview._record.guard import Guard
 from tb_layerview._record.team import Team
 
@@ -81,7 +81,7 @@ def _merged(
             found[path] = histogram.finish(total, plans[path][0])
             if origins:
                 distance = origins.distance(path, np.concatenate(parts, dtype=np.float64), size)
-                found[path] = measure.with_statistics(found[path], drift=distance)
+                found[path] = histogram.with_statistics(found[path], drift=distance)
     return found
 
 

@@ -9,9 +9,8 @@ from tb_layerview._arrays import units
 from tb_layerview._arrays.dispatch import pieces_of
 from tb_layerview._core import histogram, tally
 from tb_layerview._core.grid import Grid
-from tb_layerview._core.histogram import Histogram
+from tb_layerview._core.histogram import Histogram, with_statistics
 from tb_layerview._core.tally import Tally
-from tb_layerview._record.measure import with_statistics
 
 _MOST_CALLS = 256
 

@@ -20,17 +20,18 @@ from tb_layerview._arrays.dispatch import is_spread
 from tb_layerview._core import limits, marks
 from tb_layerview._core.errors import ArgumentError, StorageError
 from tb_layerview._core.histogram import Histogram
-from tb_layerview._core.series import SeriesKey
 from tb_layerview._core.tree import Node
 from tb_layerview._core.version import VERSION
 from tb_layerview._events import manifest, metadata, origins
 from tb_layerview._events import marks as mark_records
 from tb_layerview._events.manifest import Manifest
 from tb_layerview._events.storage import Location
-from tb_layerview._record import drift, exits, measure, merging, snapshots, workers
+from tb_layerview._record import drift, exits, snapshots, workers
 from tb_layerview._record.companions import Companions
+from tb_layerview._record.declarations import Declarations
 from tb_layerview._record.guard import Guard, attempt, cause_of
 from tb_layerview._record.locks import ProcessLock
+from tb_layerview._record.measure import Measurements
 from tb_layerview._record.media.gallery import Gallery
 from tb_layerview._record.points import Row
 from tb_layerview._record.resuming import Start
@@ -97,8 +98,7 @@ class Recording:
 
         self._writer = Writer(Sink(self.directory), self.guard)
         self._lock = ProcessLock()
-        self._series: dict[SeriesKey, int] = {}
-        self._nodes: dict[str, Node] = {}
+        self._declarations = Declarations(self._declare)
         self._tables = itertools.count()
         self._timing = threading.local()
         self._notes: set[marks.Mark] = set()
@@ -148,13 +148,7 @@ class Recording:
         self._declare(Manifest(config=config))
 
     def describe(self, nodes: Iterable[Node]) -> None:
-        """Declares layers and weights in model order, or updates what is known of them."""
-        with self._lock:
-            if fresh := tuple(node for node in nodes if node.path and self._nodes.get(node.path) != node):
-                for node in fresh:
-                    limits.check_name(node.path, "The path")
-                self._nodes.update((node.path, node) for node in fresh)
-                self._declare(Manifest(nodes=fresh))
+        self._declarations.describe(nodes)
 
     def mark(self, mark: marks.Mark) -> None:
         rare = not isinstance(mark, (marks.Skipped, marks.Cost, marks.EpochStart, marks.EpochEnd))
@@ -208,30 +202,31 @@ class Recording:
 
     def tensors(self, values: Mapping[str, Any], kind: str, step: int, split: str = "train") -> None:
         """Summarizes the tensors, which are by path, before it returns."""
-        self._register([SeriesKey(path, kind, split) for path in values])
+        self._declarations.numbers(values, kind, split)  # A limit raises before anything is measured.
+        with self.measuring(kind, step, split) as measurements:
+            for path, value in values.items():
+                with measurements.reading(path):
+                    measurements.add(path, value)
+            for path, value in values.items() if self.write_images and kind == "weights" else ():
+                with self.guard("Cannot picture the weights", path):
+                    if self.writes and not is_spread(value):
+                        self.gallery.weight(path, value, step, split)
+
+    @contextlib.contextmanager
+    def measuring(self, kind: str, step: int, split: str = "train") -> Iterator[Measurements]:
+        """Records the tensors that the block adds. It is timed as a snapshot."""
         origins = self.origins if kind == "weights" and split == "train" else None
-        spread = {path: x for path, x in values.items() if is_spread(x)} if self.team else {}
-        histograms = {}
         with self.timed():
-            merged = merging.histograms(self.team, spread, kind, origins, self.guard) if self.team else {}
-            for path, value in values.items() if self.writes else ():
-                if path not in spread:
-                    with self.guard(f"Cannot read the {kind}", path):
-                        histograms[path] = (
-                            measure.weight(value, path, origins) if origins else measure.tensor(value)
-                        )
-            self.histograms(histograms | merged, kind, step, split)
-            if self.write_images and self.writes and kind == "weights":
-                for path in histograms:
-                    with self.guard("Cannot picture the weights", path):
-                        self.gallery.weight(path, values[path], step, split)
+            measurements = Measurements(kind, self.guard, self.team, origins)
+            yield measurements
+            self.histograms(measurements.histograms(), kind, step, split)
 
     def histograms(
         self, histograms: Mapping[str, Histogram], kind: str, step: int, split: str = "train"
     ) -> None:
         if not histograms or not self.writes:
             return
-        numbers = self._register([SeriesKey(path, kind, split) for path in histograms])
+        numbers = self._declarations.numbers(histograms, kind, split)
         table = next(self._tables)
         if fresh := self.origins.take_fresh():
             self.submit(
@@ -289,18 +284,3 @@ class Recording:
 
         # The first makes the run visible, even if the process is killed at once.
         self.submit(write, urgent=addition.start is not None)
-
-    def _register(self, keys: list[SeriesKey]) -> list[int]:
-        with self._lock:
-            if fresh := tuple(key for key in keys if key not in self._series):
-                for key in fresh:
-                    limits.check_name(key.path, "The path")
-                first = len(self._series)
-                if first + len(fresh) > limits.MAX_SERIES:
-                    raise ArgumentError(
-                        f"A run holds at most {limits.MAX_SERIES:,} series of histograms, and "
-                        f"{fresh[-1].path!r} would be one too many. Keep steps out of names."
-                    )
-                self._series.update(zip(fresh, itertools.count(first)))
-                self._declare(Manifest(first_series=first, series=fresh))
-            return [self._series[key] for key in keys]

@@ -7,12 +7,12 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from tb_layerview._arrays.dispatch import adapter_for, is_spread, pieces_of
+import numpy as np
+
+from tb_layerview._arrays.dispatch import adapter_for, adapter_of
 from tb_layerview._core import paths
-from tb_layerview._core.histogram import histogram_of
-from tb_layerview._core.pieces import Zeros
 from tb_layerview._core.tree import Node
-from tb_layerview._record import capture, measure, staging
+from tb_layerview._record import capture, staging
 from tb_layerview._record.recording import Recording
 from tb_layerview.keras import _extras
 from tb_layerview.keras._backends.base import Backend
@@ -47,60 +47,49 @@ class Snapshots:
 
     def updates(self, before: dict[str, Any], state: Any, number: int) -> None:
         """Empties `before`, so that each copy is freed as soon as it has served."""
-        histograms, spread = {}, {}
-        for path in list(before):
-            with self._recording.guard("Cannot read the updates", path):
-                after = self.read(state, self._anatomy.weights[path])
-                if is_spread(after):
-                    spread[path] = after - before.pop(path)
-                else:
-                    histograms[path] = measure.difference(after, before.pop(path))
-        self._recording.histograms(histograms, "updates", number)
-        self._recording.tensors(spread, "updates", number)
+        with self._recording.measuring("updates", number) as updates:
+            for path in list(before):
+                with updates.reading(path):
+                    after = self.read(state, self._anatomy.weights[path])
+                    updates.add(path, _difference(after, before.pop(path)))
 
     def gradients(self, step: Step, number: int) -> None:
         if "gradients" not in self._kinds:
             return
-        recording, histograms = self._recording, {}
-        spread = {gradient.path: x for gradient, x in step.extras.of(_extras.Gradient) if is_spread(x)}
-        recording.tensors(spread, "gradients", number)
-        for gradient, tensor in step.extras.of(_extras.Gradient):
-            if gradient.path in spread:
-                continue
-            with recording.guard("Cannot read the gradients", gradient.path):
-                pieces = pieces_of(tensor)
-                absent = math.prod(self._anatomy.weights[gradient.path].shape) - sum(p.size for p in pieces)
-                histograms[gradient.path] = histogram_of([*pieces, Zeros(absent)] if absent > 0 else pieces)
-        recording.histograms(histograms, "gradients", number)
+        recording = self._recording
+        found = {gradient.path: tensor for gradient, tensor in step.extras.of(_extras.Gradient)}
+        with recording.measuring("gradients", number) as gradients:
+            for path, tensor in found.items():
+                with gradients.reading(path):
+                    gradients.add(path, tensor, math.prod(self._anatomy.weights[path].shape))
         if any(lost.kind == "gradients" for lost, _ in step.extras.of(_extras.Unreachable)):
             recording.missing(["gradients"], "the step calls its optimizer inside control flow.")
         elif self._trainable and not any(step.extras.of(_extras.Squares)):
             recording.missing(["gradients"], "the step hands none to a Keras optimizer that the model holds.")
         else:
             for path in self._trainable:
-                if path not in histograms and path not in spread:
+                if path not in found:
                     recording.missing(
                         ["gradients"], "the optimizer gets none for this weight.", path, warn=False
                     )
 
     def activations(self, step: Step, number: int, split: str) -> None:
-        recording, histograms = self._recording, {}
+        recording = self._recording
         outputs: dict[tuple[str, int], dict[int, list[Any]]] = defaultdict(dict)
         for meaning, tensor in step.extras.of(_extras.Activation):
             call = outputs[meaning.path, meaning.output].setdefault(meaning.call, [None, None])
             call[meaning.is_mask] = tensor
         for path, arrays in step.relayed.items():
             outputs[path, 0].update((-1 - i, [array, None]) for i, array in enumerate(arrays))
-        for (path, position), calls in outputs.items():
-            with recording.guard("Cannot read the activations", path):
-                tensors, masks = zip(*calls.values(), strict=True)
-                own, shape = self._describe_output(path, position, tuple(tensors[0].shape))
-                function = self._nodes[own].activation
-                axis = unit_axis(self._anatomy.layers[path], len(shape))
-                histograms[own] = measure.activation(tensors, function, axis, masks)
-        recording.histograms(histograms, "activations", number, split)
+        with recording.measuring("activations", number, split) as activations:
+            for (path, position), calls in outputs.items():
+                with activations.reading(path):
+                    tensors, masks = zip(*calls.values(), strict=True)
+                    own, shape = self._describe_output(path, position, tuple(tensors[0].shape))
+                    axis = unit_axis(self._anatomy.layers[path], len(shape))
+                    activations.add_outputs(own, tensors, self._nodes[own].activation, axis, masks)
         for lost, _ in step.extras.of(_extras.Unreachable):
-            if lost.kind == "activations" and lost.path not in histograms:
+            if lost.kind == "activations" and (lost.path, 0) not in outputs:
                 reason = (
                     "it runs inside control flow or a tf.function of its own, and did not run in this batch "
                     "or could not send its output from there (under XLA, nothing can)."
@@ -127,3 +116,9 @@ class Snapshots:
             self._nodes[own] = replace(node, shape=(None, *map(int, shape[1:]))[: len(shape)])
             self._recording.describe([self._nodes[own]])
         return own, shape
+
+
+def _difference(after: Any, before: Any) -> Any:
+    """It is taken where the tensors live."""
+    with np.errstate(all="ignore"):
+        return adapter_of(after).native(after) - adapter_of(before).native(before)

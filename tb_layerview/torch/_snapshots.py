@@ -11,7 +11,6 @@ import torch
 from tb_layerview._arrays.dispatch import is_spread
 from tb_layerview._core.paths import PathFilter
 from tb_layerview._core.tree import Node
-from tb_layerview._record import measure
 from tb_layerview._record.recording import Recording
 from tb_layerview.torch._activations import Activations
 from tb_layerview.torch._walk import walk
@@ -98,34 +97,22 @@ class Snapshots:
         admitted = [path for path in gradients if path in weights and not weights[path].is_complex()]
         with recording.timed(), torch.no_grad():
             if "gradients" in self.kinds:
-                histograms, spread = {}, {}
-                for path in admitted:
-                    with recording.guard("Cannot read the gradients", path):
-                        gradient = gradients[path] if scale == 1 else gradients[path] / scale
-                        if is_spread(gradient):
-                            spread[path] = gradient
-                        else:
-                            histograms[path] = measure.tensor(gradient)
-                recording.histograms(histograms, "gradients", step)
-                recording.tensors(spread, "gradients", step)
+                with recording.measuring("gradients", step) as measurements:
+                    for path in admitted:
+                        with measurements.reading(path):
+                            measurements.add(path, gradients[path] if scale == 1 else gradients[path] / scale)
             if "updates" in self.kinds:
                 with recording.guard("Cannot keep a copy of the weights, which updates need"):
                     self._before = {path: weights[path].detach().clone() for path in admitted}
 
     def after_update(self, step: int) -> None:
         before, self._before = self._before, {}
-        histograms, spread = {}, {}
-        with self._recording.timed(), torch.no_grad():
+        with self._recording.measuring("updates", step) as updates, torch.no_grad():
             for path in list(before):
-                with self._recording.guard("Cannot read the updates", path):
-                    old = before.pop(path)
+                with updates.reading(path):
+                    old, new = before.pop(path), self.anatomy.weights[path]
                     old = old.float() if old.element_size() < 4 else old
-                    if is_spread(old):
-                        spread[path] = self.anatomy.weights[path] - old
-                    else:
-                        histograms[path] = measure.tensor(torch.sub(self.anatomy.weights[path], old, out=old))
-            self._recording.histograms(histograms, "updates", step)
-            self._recording.tensors(spread, "updates", step)
+                    updates.add(path, new - old if is_spread(old) else torch.sub(new, old, out=old))
         self.weights(step)
 
     def _describe(self) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 
 import tb_layerview as lv
 from tb_layerview._core.tree import Node
-from tb_layerview._record import active, measure
+from tb_layerview._record import active
 
 LAYERS = ("stem", "block/first", "block/second", "head")
 STEPS, EVERY, WIDTH = 100, 10, 16
@@ -56,8 +56,8 @@ def write(
                         recorder.log_tensors({f"{layer}/kernel": value}, kind=kind, step=step)
                 output = np.tanh(output) if functions.get(layer) == "tanh" else np.maximum(output, 0)
                 if (output := change("activations", layer, step, output)) is not None:
-                    histogram = measure.activation([output], functions.get(layer) if declared else None)
-                    recording.histograms({layer: histogram}, "activations", step)
+                    with recording.measuring("activations", step) as activations:
+                        activations.add_outputs(layer, [output], functions.get(layer) if declared else None)
         for mark in marks:
             recording.mark(mark)
     return lv.read_run(log_dir)

@@ -250,12 +250,12 @@ def test_a_cell_that_is_run_again_and_again_leaves_a_run_each_time_and_nothing_e
 def test_a_tensor_that_cannot_be_read_warns_once_becomes_a_note_and_spares_the_others(tmp_path, monkeypatch):
     from tb_layerview._record import measure
 
-    def faulty(value, real=measure.tensor):
+    def faulty(value, real=measure.pieces_of):
         if len(value) == 2:
             raise RuntimeError("device lost")
         return real(value)
 
-    monkeypatch.setattr(measure, "tensor", faulty)
+    monkeypatch.setattr(measure, "pieces_of", faulty)
     with pytest.warns(lv.LayerViewWarning, match="device lost") as warned, lv.Recorder(tmp_path) as rec:
         for step in range(3):
             rec.log_tensors({"bad": np.ones(2), "good": np.ones(3)}, kind="gradients", step=step)
@@ -263,3 +263,22 @@ def test_a_tensor_that_cannot_be_read_warns_once_becomes_a_note_and_spares_the_o
     assert len(warned) == 1
     assert [(note.path, "device lost" in note.reason) for note in run.notes] == [("bad", True)]
     assert len(run.histograms("good", kind="gradients")) == 3
+
+
+def test_tensors_measured_side_by_side_each_get_their_own_histogram(tmp_path):
+    rng = np.random.default_rng(0)
+    sizes = [10, 40_000, 3_000_000, 5, 300_000, 4_000_000, 2_000_000, 70_000, 200_000]
+    tensors = {f"t{i}": i + rng.standard_normal(size, np.float32) for i, size in enumerate(sizes)}
+
+    with lv.Recorder(tmp_path) as rec:
+        rec.log_tensors(tensors, step=0)
+        for tensor in tensors.values():
+            tensor += 1
+        rec.log_tensors(tensors, step=1)
+
+    run = lv.read_run(tmp_path)
+    for path, tensor in tensors.items():
+        found = run.histograms(path)
+        assert (found.count[1], found.min[1], found.max[1]) == (tensor.size, tensor.min(), tensor.max())
+        assert found.mean == pytest.approx(tensor.mean(dtype=np.float64) - np.array([1, 0]), abs=1e-4)
+    assert run.statistic("drift").steps.tolist() == [0, 1]
