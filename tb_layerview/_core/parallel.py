@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import concurrent.futures
 import os
-import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_NAME = "tb-layerview worker"
-
 
 def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """Within another such call, the items are done one by one."""
-    if len(items) < 2 or threading.current_thread().name.startswith(_NAME):
+    if len(items) < 2:
         return [function(item) for item in items]
     try:
-        with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 4), _NAME) as pool:
+        with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
             results = pool.map(function, items)
     except RuntimeError:  # Pools refuse work once the main thread has ended.
         results = map(function, items)

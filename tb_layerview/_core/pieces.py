@@ -106,11 +106,8 @@ class HostPiece:
             yield np.asarray(flat[start : min(start + CHUNK, span.stop)], dtype)
 
     def _sort(self, span: range, edges: NDArray[Any]) -> Tally:
-        def of_chunk(start: int) -> Tally:
-            (chunk,) = self._chunks(range(start, min(start + CHUNK, span.stop)), edges.dtype)
-            return tally.thinned(tally.tally_sorted(np.sort(chunk), edges))
-
-        return tally.merge(in_parallel(of_chunk, range(span.start, max(span.stop, 1), CHUNK)))
+        chunks = self._chunks(span, edges.dtype)
+        return tally.merge([tally.thinned(tally.tally_sorted(np.sort(c), edges)) for c in chunks])
 
     def _screen(self, span: range, edges: NDArray[Any], sample_size: int) -> Tally | None:
         """Exact moments, zeros and tails from one light pass, and the bulk from a sample.
