@@ -1,12 +1,13 @@
 """What LayerView adds to `fit`, on the backend that KERAS_BACKEND names.
 
-    python -m benchmarks.fit [defaults | small | memory] [--seconds 60] [--quick]
+    python -m benchmarks.fit [long | short | small | memory] [--seconds 60] [--quick]
 
 The contenders take turns (see turns.py). In brackets are the lowest and highest of the run's six parts.
 """
 
 import argparse
 import functools
+import itertools
 import multiprocessing
 import os
 import resource
@@ -41,16 +42,18 @@ def train(shape, who, directory, tick):
     from tb_layerview.keras import LayerView
 
     class Ticks(keras.callbacks.Callback):
-        """Uses the begin hook only, which leaves Keras's asynchronous dispatch as it is."""
+        """Counts steps as they finish, and leaves Keras's asynchronous dispatch as it is."""
 
-        seen = 0
+        async_safe, over = True, False
+        begun, finished = itertools.count(1), itertools.count(1)
 
         def on_train_batch_begin(self, batch, logs=None):
-            self.seen += 1
-            if self.seen == LAP:
-                keras.ops.convert_to_numpy(self.model.weights[-1])  # Waits for the steps under way.
-            if self.seen % LAP == 0 and tick():
+            if next(self.begun) % LAP == 0 and self.over:
                 self._model.stop_training = True
+
+        def on_train_batch_end(self, batch, logs=None):
+            if next(self.finished) % LAP == 0:
+                self.over = tick()
 
     callbacks = [Ticks()]
     if who == "ours":
@@ -79,8 +82,8 @@ def race_on(shape, names, directory, seconds):
     return race({who: functools.partial(train, shape, who, directory) for who in names}, seconds)
 
 
-def defaults(directory, seconds):
-    plain, ours = race_on((512, 6, 1024), ["plain", "ours"], directory, seconds).values()
+def defaults(shape, directory, seconds):
+    plain, ours = race_on(shape, ["plain", "ours"], directory, seconds).values()
     run = lv.read_run(f"{directory}/ours")
     return (
         f"a step takes {1000 * lap_seconds(plain)[0] / LAP:.1f} ms; "
@@ -118,7 +121,12 @@ def peak_megabytes(case, directory):
 
 
 def main():
-    rows = {"defaults": defaults, "small": small, "memory": memory}
+    rows = {
+        "long": functools.partial(defaults, (512, 6, 1024)),
+        "short": functools.partial(defaults, (256, 6, 640)),
+        "small": small,
+        "memory": memory,
+    }
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("rows", nargs="*", default=list(rows))
     parser.add_argument("--seconds", type=float, default=60)

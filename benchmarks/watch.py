@@ -76,8 +76,10 @@ def main():
     parser.add_argument("--quick", action="store_const", const=3, dest="seconds")
     seconds = parser.parse_args().seconds
     size = sum(parameter.numel() for parameter in transformer().parameters())
-    plain, ours = step_milliseconds({"plain": unwatched, "ours": watched}, seconds).values()
+    peers = {"plain": unwatched, "ours": watched, "checks": functools.partial(watched, histogram_freq=None)}
+    plain, ours, checks = step_milliseconds(peers, seconds).values()
     print(f"{size:,} parameters; a step takes {plain[0]:.0f} ms; watched / plain {spread(ours / plain)}")
+    print(f"the checks alone, without snapshots: {spread(checks / plain)}")
 
     every_step = functools.partial(watched, histogram_freq="1 step")
     peers = {
