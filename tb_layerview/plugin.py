@@ -26,6 +26,6 @@ class LayerViewLoader(base_plugin.TBLoader):  # type: ignore[misc]
 
     def load(self, context: Any) -> Any:
         # TensorBoard logs an error from here and carries on without the tab.
-        from tb_layerview._server.tab import LayersPlugin
+        from tb_layerview._server.tb_plugin import LayersPlugin
 
         return LayersPlugin(context)

@@ -30,7 +30,7 @@ sys.modules["tensorflow"] = None
 import tensorboard.default
 for point in points:
     point.load()
-    import tb_layerview._server.routes, tb_layerview._server.tab
+    import tb_layerview._server.routes, tb_layerview._server.tb_plugin
 """
 _PATIENCE = 120
 

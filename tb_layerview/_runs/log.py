@@ -199,6 +199,14 @@ class RunLog:
     def node_at(self) -> dict[str, tree.Node]:
         return {node.path: node for node in self.nodes}
 
+    def resolve(self, path: str) -> str:
+        """Follows the link of a shared layer or a tied weight."""
+        for above in paths.lineage(str(path)):
+            node = self.node_at.get(above)
+            if node and node.same_as:
+                return node.same_as + path[len(above) :]
+        return path
+
     def distributions(self, rows: Mapping[SeriesKey, Table]) -> dict[SeriesKey, list[Distribution | None]]:
         """For some rows of each series, their distributions; None where one was lost."""
         result: dict[SeriesKey, list[Distribution | None]] = {k: [None] * len(t) for k, t in rows.items()}

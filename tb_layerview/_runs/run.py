@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tb_layerview._core import paths, series
+from tb_layerview._core import series
 from tb_layerview._core.distribution import NO_BINS, Distribution
 from tb_layerview._core.errors import ArgumentError, unknown_name
 from tb_layerview._core.histogram import KNOT_LEVELS, interpolate
@@ -109,7 +109,7 @@ class Run:
         return [key.path for key in self._log.series_keys if (key.kind, key.split) == (kind, split)]
 
     def histograms(self, path: str, *, kind: str = "weights", split: str = "train") -> Histograms:
-        key = SeriesKey(self._resolve(path), check_choice(kind, KINDS, "kind"), split)
+        key = SeriesKey(self._log.resolve(path), check_choice(kind, KINDS, "kind"), split)
         if not len(self._log.rows(key)):
             known = self.histogram_paths(kind=kind, split=split)
             raise unknown_name(f"{kind} at", path, known, self._where(split))
@@ -133,7 +133,7 @@ class Run:
         """
         if name not in derived.PUBLIC:
             raise unknown_name("statistic", name, derived.PUBLIC)
-        scope = self._resolve(path)
+        scope = self._log.resolve(path)
         if scope != "" and scope not in self._log.node_at:
             raise unknown_name("layer", path, self._log.node_at, f"in run {self.name!r}")
         figures = [derived.matrix(log, name, [scope], split) for log in self._log.histories()]
@@ -156,14 +156,6 @@ class Run:
     def chain_diagnostics(self, name: str) -> chains.ChainDiagnostics:
         """R-hat and ESS of a parameter as its chains grew, each of its worst element."""
         return self._log.chains.diagnostics(name)
-
-    def _resolve(self, path: str) -> str:
-        """Follows the link of a shared layer or a tied weight."""
-        for above in paths.lineage(str(path)):
-            node = self._log.node_at.get(above)
-            if node and node.same_as:
-                return node.same_as + path[len(above) :]
-        return path
 
     def _where(self, split: str) -> str:
         others = "" if split in self.splits else f" (its splits: {', '.join(self.splits) or 'none'})"

@@ -49,8 +49,7 @@ def scalars(query: Query) -> dict[str, Any]:
 def histograms(query: Query) -> dict[str, Any]:
     log, kind, split = query.log, query.choice("kind", KINDS), query.text("split", "train")
     run, path = Run(log), query.text("path", "").strip("/")
-    link = next((node for node in log.nodes if node.same_as and paths.is_within(path, node.path)), None)
-    scope = f"{link.same_as}{path[len(link.path) :]}" if link else path
+    scope = log.resolve(path)
     known = run.histogram_paths(kind=kind, split=split)
     found = {
         each: run.histograms(each, kind=kind, split=split) for each in known if paths.is_within(each, scope)

@@ -192,6 +192,15 @@ def test_another_samplers_checkpoint_is_refused_with_the_difference(log_dir, cha
     assert [run.draws("b").shape for run in lv.read_runs(log_dir).values()] == [(2, 3)]
 
 
+def test_a_checkpoint_of_version_1_is_resumed(tmp_path):
+    """The log there is of the first 6 draws, and is never written again."""
+    log_dir = shutil.copytree(Path(__file__).parent / "checkpoint_1", tmp_path / "run")
+    with lv.Recorder(log_dir):
+        result = lvtfp.sample_chain(9, 100.0, kernel=Counting(), block_size=4, resume=True)
+    assert result.all_states.numpy().tolist() == list(range(1, 10))
+    assert lv.read_run(log_dir).draws("state").tolist() == [list(range(1, 10))]
+
+
 def test_a_damaged_checkpoint_is_refused_and_a_pickle_is_never_loaded(log_dir):
     (block,) = log_dir.glob("checkpoints/*/results-*.npz")
     whole = block.read_bytes()

@@ -21,7 +21,7 @@ LayerViewLoader().load(types.SimpleNamespace(data_provider=None)).get_plugin_app
 print(*sys.modules)
 """
     modules = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
-    assert "tb_layerview._server.tab" in modules
+    assert "tb_layerview._server.tb_plugin" in modules
     assert not modules & {"tb_layerview._runs", "tb_layerview._record", "keras", "tensorflow", "torch", "jax"}
 
 
