@@ -6,32 +6,38 @@ They lie beside a segment's event files, since only a resuming writer needs them
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tb_layerview._core.errors import FormatError
+from tb_layerview._core.paths import natural_key
 from tb_layerview._events import payload
 from tb_layerview._events.storage import Location
 
 _PREFIX = "origin-"
+_WEIGHTS_A_FILE = 1024
+"""So many stay within a record's limits, however long their paths."""
 
 
-def file_name(number: int) -> str:
-    return f"{_PREFIX}{number}.bin"
+def files(table: int, samples: Mapping[str, NDArray[Any]]) -> Iterator[tuple[str, bytes]]:
+    """The name and content of each file for the samples that a snapshot took."""
+    items = list(samples.items())
+    for part, start in enumerate(range(0, len(items), _WEIGHTS_A_FILE)):
+        yield f"{_PREFIX}{table}-{part}.bin", _encode(dict(items[start : start + _WEIGHTS_A_FILE]))
 
 
-def encode(samples: Mapping[str, NDArray[Any]]) -> bytes:
+def _encode(samples: Mapping[str, NDArray[Any]]) -> bytes:
     values = payload.compact(np.concatenate(list(samples.values()), dtype=np.float64))
     return payload.pack({"weights": [[path, len(s)] for path, s in samples.items()]}, {"values": values})
 
 
 def read(segment: Location) -> dict[str, NDArray[Any]]:
-    """The samples in a segment's directory, by path. Damaged files are passed over."""
+    """The latest samples in a segment's directory, by path. Damaged files are passed over."""
     samples = {}
-    for name in segment.files():
+    for name in sorted(segment.files(), key=natural_key):
         if name.startswith(_PREFIX):
             with contextlib.suppress(FormatError, OSError), payload.decoding():
                 record, start = payload.unpack((segment / name).read()), 0

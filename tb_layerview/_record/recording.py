@@ -6,6 +6,7 @@ Its methods trust their arguments; those that users call check them first.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import sys
@@ -229,9 +230,7 @@ class Recording:
         numbers = self._declarations.numbers(histograms, kind, split)
         table = next(self._tables)
         if fresh := self.origins.take_fresh():
-            self.submit(
-                lambda sink: sink.file(self.directory / origins.file_name(table), origins.encode(fresh))
-            )
+            self.submit(functools.partial(self._write_origins, table, fresh))
         snapshot = snapshots.Snapshot(
             table, step, time.time(), dict(zip(numbers, histograms.values(), strict=True))
         )
@@ -276,6 +275,10 @@ class Recording:
             known = len(self._notes)
             self._notes.add(mark)
             return len(self._notes) > known
+
+    def _write_origins(self, table: int, samples: Mapping[str, Any], sink: Sink) -> None:
+        for name, content in origins.files(table, samples):
+            sink.file(self.directory / name, content)
 
     def _declare(self, addition: Manifest) -> None:
         def write(sink: Sink) -> None:

@@ -74,6 +74,26 @@ def test_drift_carries_over_a_resume(tmp_path):
     np.testing.assert_allclose(drift.values, np.sqrt(2) * np.arange(5), rtol=1e-6)
 
 
+def test_drift_carries_over_for_more_weights_than_one_record_holds(tmp_path):
+    first = np.random.default_rng(0).standard_normal(1024)
+    paths = [f"expert_{i}" for i in range(8_300)]
+    with lv.Recorder(tmp_path) as rec:
+        rec.log_tensors(dict.fromkeys(paths, first), step=1)
+    with lv.Recorder(tmp_path, resume="always") as rec:
+        rec.log_tensors(dict.fromkeys(paths[::100], first + 1), step=2)
+    run = lv.read_run(tmp_path)
+    np.testing.assert_allclose([run.statistic("drift", path=p).values[-1] for p in paths[::100]], 32, 1e-6)
+
+
+def test_drift_carries_over_from_a_weights_latest_shape(tmp_path):
+    with lv.Recorder(tmp_path) as rec:
+        for step in range(1, 13):
+            rec.log_tensors({"w": np.zeros(step)}, step=step)
+    with lv.Recorder(tmp_path, resume="always") as rec:
+        rec.log_tensors({"w": np.ones(12)}, step=13)
+    assert lv.read_run(tmp_path).statistic("drift", path="w").values[-1] == pytest.approx(12**0.5)
+
+
 def test_drift_starts_afresh_in_a_run_that_goes_back_to_step_0(tmp_path):
     train(tmp_path, 2, 1)
     train(tmp_path, 2, 50, initial_step=0)
