@@ -15,6 +15,8 @@ class Sink:
 
     def __init__(self, directory: Location) -> None:
         self.directory = directory
+        self.progress: Callable[[], None] = lambda: None
+        """Called whenever data comes in or goes out, so that long work is told from a hung disk."""
         self._pager = records.Pager()
         self._manifests: list[Record] = []
         self._claim = b""
@@ -29,6 +31,7 @@ class Sink:
             # All other records lean on these, so no single damaged one may be missed.
             self._segment.pending += self._pager.frame(record)
             self._manifests.append(record)
+        self.progress()
 
     def claim(self, suffix: str) -> None:
         """Declares the standard directories with this suffix part of the run."""
@@ -40,30 +43,32 @@ class Sink:
         if directory not in self._companions:
             self._companions[directory] = EventFile(directory)
         self._companions[directory].pending += frames
+        self.progress()
 
     def file(self, location: Location, data: bytes) -> None:
         """Files are written in the order of their latest content, and before standard events."""
         self._files.pop(location, None)
         self._files[location] = data
+        self.progress()
 
     @property
     def pending_bytes(self) -> int:
         events = sum(len(file.pending) for file in (self._segment, *self._companions.values()))
         return events + sum(map(len, self._files.values()))
 
-    def push(self, progress: Callable[[], None]) -> None:
+    def push(self) -> None:
         """Raises OSError, and keeps what it could not write."""
-        self._segment.push(progress)
+        self._segment.push(self.progress)
         for location in list(self._files):
             location.write(self._files[location])
             del self._files[location]
-            progress()
+            self.progress()
         for file in self._companions.values():
-            file.push(progress)
+            file.push(self.progress)
 
     def move(self, directory: Location) -> None:
         """Renames the segment's directory. Raises OSError."""
-        self.push(lambda: None)
+        self.push()
         self.directory.move(directory)
         self.directory = directory
         self._segment = EventFile(directory, self._preamble)

@@ -56,6 +56,7 @@ class Writer:
 
     def __init__(self, sink: Sink, guard: Guard) -> None:
         self._sink = sink
+        sink.progress = self._progress
         self._guard = guard
         self._pace = LOCAL if sink.directory.appendable else REMOTE
         self._pid = os.getpid()
@@ -232,12 +233,12 @@ class Writer:
             self._steps = (self._steps[1], max(entry.step for entry in batch))
 
     def _push(self) -> None:
-        self._sink.push(self._progress)
+        self._sink.push()
         if self._sink.found_deleted():
             self._warn("it was deleted, and has been made anew")
             gap = Gap(0, self._steps[0], "the log directory was deleted during the run.")
             self._sink.record(metadata.MARKS, marks.encode(gap))
-            self._sink.push(self._progress)
+            self._sink.push()
 
     def _progress(self) -> None:
         self._busy_since = time.monotonic()

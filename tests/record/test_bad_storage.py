@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import tb_layerview as lv
+from tb_layerview._events import metadata, shards
 from tb_layerview._record import active, writer
 from tests import forking
 from tests.serving import eventually
@@ -179,6 +180,16 @@ def test_a_slow_disk_that_makes_progress_loses_nothing(tmp_path, small_queue, mo
         train(rec, range(150))
     run = lv.read_run(tmp_path)
     assert (len(run.histograms("w")), run.notes) == (150, [])
+
+
+def test_a_snapshot_that_takes_long_to_encode_is_no_hung_disk(tmp_path, monkeypatch):
+    encode = shards.encode
+    monkeypatch.setattr(writer, "LOCAL", writer.Pace(1.0, patience=1.0))
+    monkeypatch.setattr(shards, "encode", lambda *parts: time.sleep(0.1) or encode(*parts))
+    paths = [f"w{i}" for i in range(20 * metadata.SHARD_SIZE)]
+    with lv.Recorder(tmp_path) as rec:
+        rec.log_tensors(dict.fromkeys(paths, np.ones(1)), step=1)
+    assert lv.read_run(tmp_path).histograms(paths[-1]).steps.tolist() == [1]
 
 
 def test_a_deleted_directory_is_made_anew_and_says_what_it_lacks(tmp_path):
