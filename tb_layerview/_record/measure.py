@@ -33,10 +33,12 @@ class _Tensor(NamedTuple):
 class Measurements:
     """Tensors of one kind at one step. None may change until `histograms` has returned."""
 
-    def __init__(self, kind: str, guard: Guard, team: Team | None, origins: drift.Origins | None) -> None:
+    def __init__(
+        self, kind: str, guard: Guard, team: Team | None, origins: drift.Origins | None, *, writes: bool
+    ) -> None:
         """With `origins`, each tensor's drift from them is measured too."""
         self._kind, self._guard, self._team, self._origins = kind, guard, team, origins
-        self._writes = team is None or team.rank == 0
+        self._writes = writes
         self._found: dict[str, Histogram | None] = {}
         self._spread: dict[str, Any] = {}
         self._waiting: dict[str, _Tensor] = {}

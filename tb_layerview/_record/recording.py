@@ -218,7 +218,7 @@ class Recording:
         """Records the tensors that the block adds. It is timed as a snapshot."""
         origins = self.origins if kind == "weights" and split == "train" else None
         with self.timed():
-            measurements = Measurements(kind, self.guard, self.team, origins)
+            measurements = Measurements(kind, self.guard, self.team, origins, writes=self.writes)
             yield measurements
             self.histograms(measurements.histograms(), kind, step, split)
 
