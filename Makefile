@@ -22,7 +22,7 @@ $(BACKENDS:%=test-keras-%): test-keras-%: $(DEV)
 	KERAS_BACKEND=$* $(PYTEST) tests/keras
 
 quick: $(DEV) ## The tests that need no framework, server or browser
-	$(PYTEST) -m "not slow" tests/core tests/events tests/record tests/runs tests/health tests/cli
+	$(PYTEST) -m "not slow" tests/core tests/events tests/recorder tests/samplers tests/runs tests/health tests/cli
 
 lint: $(DEV)
 	$(BIN)/ruff check

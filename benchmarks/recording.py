@@ -23,7 +23,7 @@ import tb_layerview as lv
 from tb_layerview._core.histogram import histogram_of
 from tb_layerview._core.pieces import HostPiece
 from tb_layerview._events import framing
-from tb_layerview._record import active
+from tb_layerview._recorder import active
 
 
 def compare(title, contenders, rounds, *, warm_up=True):
@@ -236,7 +236,7 @@ def reading(directory, args):
         with lv.Recorder(log / "ours"), (log / "stock" / "events.out.tfevents.0").open("wb") as file:
             file.write(framing.frame(version.SerializeToString()))
             for step in range(steps):
-                active.current().histograms(histograms, "weights", step)
+                active.current().tensors.add_histograms(histograms, "weights", step)
                 for event in events:
                     event.step = step
                     file.write(framing.frame(event.SerializeToString()))

@@ -91,7 +91,7 @@ def recorder(watched):
 
 
 def contend(sampler, hidden, leapfrogs, draws, watched, tick):
-    importlib.import_module("tb_layerview._record.sampling.convergence")
+    importlib.import_module("tb_layerview._samplers.convergence")
     sampler(Network(hidden), leapfrogs, draws, watched, tick)
 
 

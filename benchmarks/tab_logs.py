@@ -9,10 +9,10 @@ from tensorboard.util import tensor_util
 
 import tb_layerview as lv
 from tb_layerview._core.histogram import histogram_of
+from tb_layerview._core.kinds import KINDS
 from tb_layerview._core.pieces import HostPiece
-from tb_layerview._core.series import KINDS
-from tb_layerview._events import framing, standard
-from tb_layerview._record import active
+from tb_layerview._events import framing, summaries
+from tb_layerview._recorder import active
 
 END_TAG = "end_of_log"
 METRICS = ("loss", "accuracy", "precision", "recall", "auc")
@@ -40,7 +40,7 @@ def _choice(series, snapshot):
 def _mark_end(directory):
     for path in directory.rglob("*tfevents*"):
         with path.open("ab") as file:
-            file.write(standard.frame_scalars({END_TAG: 1.0}, 0))
+            file.write(summaries.frame_scalars({END_TAG: 1.0}, 0))
 
 
 def write_wide(directory, series, snapshots):
@@ -51,7 +51,7 @@ def write_wide(directory, series, snapshots):
             recorder.log_scalars({"loss": 1 / (1 + snapshot)}, step=snapshot * _STRIDE)
             for kind in KINDS[:3]:
                 chosen = {path: pool[_choice(i, snapshot)] for i, (path, own) in keys if own == kind}
-                active.current().histograms(chosen, kind, snapshot * _STRIDE)
+                active.current().tensors.add_histograms(chosen, kind, snapshot * _STRIDE)
     _mark_end(directory)
 
 

@@ -12,8 +12,8 @@ from tb_layerview._core.version import VERSION as __version__  # noqa: F401
 if _typing.TYPE_CHECKING:
     from tb_layerview._health.diagnosis import diagnose
     from tb_layerview._health.finding import Finding
-    from tb_layerview._record.ambient import due, log_scalars, log_tensors
-    from tb_layerview._record.recorder import Recorder
+    from tb_layerview._recorder.functions import due, log_scalars, log_tensors
+    from tb_layerview._recorder.recorder import Recorder
     from tb_layerview._runs.reading import read_run, read_runs
     from tb_layerview._runs.run import Run
 
@@ -34,11 +34,11 @@ __all__ = [
 _HOMES = {
     "Finding": "_health.finding",
     "diagnose": "_health.diagnosis",
-    "Recorder": "_record.recorder",
+    "Recorder": "_recorder.recorder",
     "Run": "_runs.run",
-    "due": "_record.ambient",
-    "log_scalars": "_record.ambient",
-    "log_tensors": "_record.ambient",
+    "due": "_recorder.functions",
+    "log_scalars": "_recorder.functions",
+    "log_tensors": "_recorder.functions",
     "read_run": "_runs.reading",
     "read_runs": "_runs.reading",
 }

@@ -5,7 +5,7 @@ import multiprocessing
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["pytest", "tb_layerview._record.recorder", "tb_layerview._runs.reading", "numpy.random"]
+    ["pytest", "tb_layerview._recorder.recorder", "tb_layerview._runs.reading", "numpy.random"]
 )
 
 

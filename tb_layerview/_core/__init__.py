@@ -1,1 +1,1 @@
-"""Histograms, the layer tree and series: NumPy only, no I/O."""
+"""What every part shares: histograms, the layer tree, series and the guard. It needs only NumPy."""

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from tb_layerview._core.errors import ArgumentError
 
-KINDS = ("weights", "gradients", "updates", "activations")
 VIEWS = ("batch", "running", "epoch")
 
 
@@ -63,9 +62,3 @@ def check_choice(value: object, choices: Sequence[str], argument: str) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ArgumentError(f"{argument} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
     return value
-
-
-def check_kinds(kinds: object) -> frozenset[str]:
-    """A user's `kinds` argument: one kind or several."""
-    given = kinds if isinstance(kinds, (list, tuple, set, frozenset)) else [kinds]
-    return frozenset(check_choice(kind, KINDS, "each of kinds") for kind in given)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tensorboard.compat.proto import config_pb2, graph_pb2, summary_pb2, types_pb2
 
-from tb_layerview._events import standard
+from tb_layerview._events import summaries
 
 
 class Operation(NamedTuple):
@@ -47,4 +47,4 @@ def frame(tag: str, serialized_graph_def: bytes) -> bytes:
     value.metadata.plugin_data.content = b"1"
     value.tensor.dtype = types_pb2.DT_STRING
     value.tensor.string_val.append(run.SerializeToString())
-    return standard.frame_value(value, 0)
+    return summaries.frame_value(value, 0)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tensorboard.compat.proto import summary_pb2, types_pb2
 
 from tb_layerview._core import pictures
-from tb_layerview._events import standard
+from tb_layerview._events import summaries
 
 PLUGIN = "images"
 FIRST_IMAGE = 2
@@ -43,7 +43,7 @@ def limit_of(data: bytes) -> float | None:
 
 
 def frame(tag: str, images: Sequence[NDArray[np.uint8]], step: int) -> bytes:
-    return standard.frame_value(_value(tag, images[0].shape, [png(image) for image in images]), step)
+    return summaries.frame_value(_value(tag, images[0].shape, [png(image) for image in images]), step)
 
 
 def frame_weight(path: str, picture: pictures.Picture, step: int) -> bytes:
@@ -56,7 +56,7 @@ def frame_weight(path: str, picture: pictures.Picture, step: int) -> bytes:
     image.save(file, "PNG", pnginfo=text, compress_level=1)
     value = _value(weight_tag(path), picture.codes.shape, [file.getvalue()])
     value.metadata.summary_description = LEGEND
-    return standard.frame_value(value, step)
+    return summaries.frame_value(value, step)
 
 
 def _value(tag: str, shape: tuple[int, ...], files: list[bytes]) -> summary_pb2.Summary.Value:

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tb_layerview._core import limits
-from tb_layerview._core.series import KINDS, SeriesKey
+from tb_layerview._core.kinds import KINDS
+from tb_layerview._core.scalar_roles import ScalarRole
+from tb_layerview._core.series import SeriesKey
 from tb_layerview._core.tree import Node
 from tb_layerview._events import payload, typed
 
@@ -26,22 +28,26 @@ class Manifest:
     first_series: int = 0
     series: tuple[SeriesKey, ...] = ()
     """The keys of the series numbered from `first_series`."""
+    scalar_roles: Mapping[str, ScalarRole] = field(default_factory=dict)
 
 
 def split(manifest: Manifest) -> Iterator[Manifest]:
     """The same addition in parts that each fit a record, however long the paths are."""
-    for i in range(0, max(len(manifest.nodes), len(manifest.series), 1), _ENTRIES):
+    roles = list(manifest.scalar_roles.items())
+    for i in range(0, max(len(manifest.nodes), len(manifest.series), len(roles), 1), _ENTRIES):
         yield replace(
             manifest if i == 0 else Manifest(),
             nodes=manifest.nodes[i : i + _ENTRIES],
             first_series=manifest.first_series + min(i, len(manifest.series)),
             series=manifest.series[i : i + _ENTRIES],
+            scalar_roles=dict(roles[i : i + _ENTRIES]),
         )
 
 
 def encode(manifest: Manifest) -> bytes:
     header = typed.to_json(manifest)
     header["nodes"] = [typed.to_json(node) for node in manifest.nodes]
+    header["scalar_roles"] = {name: typed.to_json(role) for name, role in manifest.scalar_roles.items()}
     return payload.pack({name: value for name, value in header.items() if value not in ({}, [])})
 
 
@@ -55,6 +61,10 @@ def decode(data: bytes) -> Manifest:
             tuple(typed.from_json(Node, node) for node in header.get("nodes", ())),
             header.get("first_series", 0),
             tuple(SeriesKey(*key) for key in header.get("series", ())),
+            {
+                name: typed.from_json(ScalarRole, r)
+                for name, r in dict(header.get("scalar_roles", {})).items()
+            },
         )
         start, first = manifest.start, manifest.first_series
         payload.require(start is None or (type(start) is int and abs(start) <= limits.MAX_STEP))

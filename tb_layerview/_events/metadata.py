@@ -19,7 +19,7 @@ SCALARS = "scalars"
 STATISTICS = "statistics"
 DRAWS = "draws"
 DIAGNOSTICS = "diagnostics"
-COMPANION_TAG = "companion/0"
+CLAIM_TAG = "companion/0"
 """An empty record whose metadata says which standard directories belong to the run."""
 
 SHARD_SIZE = 50
@@ -30,7 +30,7 @@ _SEGMENT = re.compile(r"([0-9]{1,9})-([0-9a-f]{6})(?:\.([0-9]{1,9})-([0-9a-f]{6}
 
 
 CLAIMED_SPLITS = ("train", "validation", "test")
-"""A claim covers these directories. Any other standard directory holds a companion record itself."""
+"""A claim covers these directories. Any other standard directory holds a claim of its own."""
 ASIDE = " (layerview)"
 """Follows the split in a directory's name while a stock callback writes to the usual one."""
 
@@ -61,8 +61,8 @@ def plugin_content(**fields: object) -> bytes:
     return json.dumps({"version": FORMAT_VERSION, **fields}, separators=(",", ":")).encode()
 
 
-def companion_suffix(content: bytes) -> str | None:
-    """The suffix that a companion tag's metadata names, if it can be read."""
+def claimed_suffix(content: bytes) -> str | None:
+    """The suffix that a claim's metadata names, if it can be read."""
     try:
         suffix = json.loads(content)["suffix"]
     except (ValueError, TypeError, KeyError, RecursionError):

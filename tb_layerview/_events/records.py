@@ -51,8 +51,8 @@ class Pager:
 _CONTENT = metadata.plugin_content()
 
 
-def frame_companion(suffix: str) -> bytes:
-    return _frame(metadata.COMPANION_TAG, 0, b"\0", metadata.plugin_content(suffix=suffix))
+def frame_claim(suffix: str) -> bytes:
+    return _frame(metadata.CLAIM_TAG, 0, b"\0", metadata.plugin_content(suffix=suffix))
 
 
 def frame_file_version() -> bytes:

@@ -99,7 +99,7 @@ class Catalog:
         if not beside:
             return others
         loaded = source.stock.loaded([place.directories[0] for place in beside])
-        self._claims = source.companion_suffixes()
+        self._claims = source.claimed_suffixes()
         # Until a run's own records are in, its standard directories would pass for a stock log.
         undecided = set() if loaded else {place.log_dir for place in beside}
         return [

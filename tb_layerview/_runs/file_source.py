@@ -60,7 +60,7 @@ class FileSource:
     def damage(self, directory: str) -> list[Note]:
         return self._index(directory).notes
 
-    def companion_suffixes(self) -> dict[str, str]:
+    def claimed_suffixes(self) -> dict[str, str]:
         segments = [d for d in self.files if metadata.SegmentName.parse(d.rpartition("/")[2])]
         return {d: suffix for d in segments if (suffix := self._index(d).suffix) is not None}
 
@@ -78,8 +78,8 @@ def _scan(location: Location, index: _Index) -> None:
         record = records.parse(item.data)
         if record is None:
             continue
-        if record.tag == metadata.COMPANION_TAG:
-            index.suffix = metadata.companion_suffix(record.content)
+        if record.tag == metadata.CLAIM_TAG:
+            index.suffix = metadata.claimed_suffix(record.content)
         lazy = location.appendable and metadata.is_shard(metadata.stream_of(record.tag))
         place = _Place(location, item.offset, len(item.data))
         index.entries[record.tag][record.number] = place if lazy else record.data

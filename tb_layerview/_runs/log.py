@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 
 from tb_layerview._core import marks, paths, series, table, tree
 from tb_layerview._core.distribution import Distribution
+from tb_layerview._core.kinds import KINDS
 from tb_layerview._core.limits import MAX_STEP
 from tb_layerview._core.marks import Note
-from tb_layerview._core.series import KINDS, ScalarKey, Series, SeriesKey
+from tb_layerview._core.series import ScalarKey, Series, SeriesKey
 from tb_layerview._core.table import Table
 from tb_layerview._runs.chains import Chains
 from tb_layerview._runs.part import Part
@@ -109,7 +110,7 @@ class RunLog:
                 own = series.concatenate(part.scalars.get(key, ()))
                 current = own.steps <= min(cut, limit)
                 # A resumed loop may log again the very step that it resumed from.
-                if len(own) and key.split == "train":
+                if len(own) and (key.split == "train" or _trains(part)):
                     limit = min(limit, int(own.steps[0]) - 1)
                 chosen.append(
                     own if points == "all" else series.select(own, current == (points == "current"))
@@ -218,6 +219,10 @@ class RunLog:
                 for place, distribution in zip(places[key].tolist(), found, strict=True):
                     result[key][place] = distribution
         return result
+
+
+def _trains(part: Part) -> bool:
+    return part.start is not None and any(key.split == "train" for key in part.scalars)
 
 
 def _note_of(mark: marks.Mark) -> marks.Note | None:

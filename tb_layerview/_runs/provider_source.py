@@ -50,15 +50,15 @@ class ProviderSource:
         # The provider hides the files. Holes in the records' numbers are all that can be seen.
         return []
 
-    def companion_suffixes(self) -> dict[str, str]:
+    def claimed_suffixes(self) -> dict[str, str]:
         listing = self.stock.call(
-            self._provider.list_tensors, metadata.PLUGIN_NAME, None, [metadata.COMPANION_TAG]
+            self._provider.list_tensors, metadata.PLUGIN_NAME, None, [metadata.CLAIM_TAG]
         )
         return {
             _ours(run): suffix
             for run, tags in listing.items()
             for series in tags.values()
-            if (suffix := metadata.companion_suffix(series.plugin_content)) is not None
+            if (suffix := metadata.claimed_suffix(series.plugin_content)) is not None
         }
 
 

@@ -14,8 +14,9 @@ from tb_layerview._core import series
 from tb_layerview._core.distribution import NO_BINS, Distribution
 from tb_layerview._core.errors import ArgumentError, unknown_name
 from tb_layerview._core.histogram import KNOT_LEVELS, interpolate
+from tb_layerview._core.kinds import KINDS
 from tb_layerview._core.marks import Note
-from tb_layerview._core.series import KINDS, VIEWS, ScalarKey, Series, SeriesKey, check_choice
+from tb_layerview._core.series import VIEWS, ScalarKey, Series, SeriesKey, check_choice
 from tb_layerview._runs import chains, derived
 from tb_layerview._runs.log import RunLog
 

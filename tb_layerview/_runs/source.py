@@ -28,7 +28,7 @@ class Source(Protocol):
     def damage(self, directory: str) -> list[Note]:
         """What is known to be wrong with a directory's files."""
 
-    def companion_suffixes(self) -> dict[str, str]:
+    def claimed_suffixes(self) -> dict[str, str]:
         """For each segment that writes standard summaries, the suffix of their directories.
 
         A directory that is no segment is listed if it says itself that it belongs to a run.

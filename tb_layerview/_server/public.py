@@ -7,7 +7,7 @@ from typing import Any
 
 from tb_layerview._core import paths, tree
 from tb_layerview._core.errors import unknown_name
-from tb_layerview._core.series import KINDS
+from tb_layerview._core.kinds import KINDS
 from tb_layerview._runs.run import Histograms, Run
 from tb_layerview._server.frames import only
 from tb_layerview._server.query import Query, RequestError

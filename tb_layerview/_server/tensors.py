@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from tb_layerview._core.distribution import NO_BINS, Bins, Distribution
 from tb_layerview._core.histogram import KNOT_LEVELS, interpolate
-from tb_layerview._core.series import KINDS, SeriesKey
+from tb_layerview._core.kinds import KINDS
+from tb_layerview._core.series import SeriesKey
 from tb_layerview._core.table import COLUMNS, Table
 from tb_layerview._server import buckets
 from tb_layerview._server.frames import Column, Frame

@@ -8,18 +8,18 @@ from typing import Any
 
 import keras
 
+from tb_layerview._core.kinds import KINDS, check_kinds
 from tb_layerview._core.paths import PathFilter
-from tb_layerview._core.series import KINDS, check_kinds
 from tb_layerview._events.storage import locate
-from tb_layerview._record import arguments, frequency, resuming, workers
-from tb_layerview._record.recording import check_writable
 from tb_layerview._runs import reading
+from tb_layerview._session import arguments, frequency, resuming, workers
+from tb_layerview._writing.segment import check_writable
 from tb_layerview.keras import _backends
 from tb_layerview.keras._caller import Caller
 from tb_layerview.keras._embeddings import Embeddings
 from tb_layerview.keras._observation import Observation
 from tb_layerview.keras._settings import Settings, parse_update_freq
-from tb_layerview.keras._stand_in import StandIn
+from tb_layerview.keras._step_override import StepOverride
 from tb_layerview.keras._stepper import Stepper
 from tb_layerview.keras._walk import check_model
 
@@ -117,13 +117,13 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
             observation.begin_epoch(epoch, self._epoch_length())
 
     def on_train_batch_begin(self, batch: int, logs: _Logs = None) -> None:
-        self._stand_in("train")
+        self._override_step("train")
 
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         if observation := self._observation:
-            with observation.recording.guard("Cannot record an epoch"):
+            with observation.session.guard("Cannot record an epoch"):
                 observation.end_epoch(epoch, logs or {}, last=epoch + 1 == (self.params or {}).get("epochs"))
-                self._embeddings.write(observation.recording, observation.model, epoch)
+                self._embeddings.write(observation.session, observation.model, epoch)
 
     def on_train_end(self, logs: _Logs = None) -> None:
         self._end("train")
@@ -132,11 +132,11 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
         self._begin("test")
 
     def on_test_batch_begin(self, batch: int, logs: _Logs = None) -> None:
-        self._stand_in("test")
+        self._override_step("test")
 
     def on_test_end(self, logs: _Logs = None) -> None:
         if observation := self._observation:
-            with observation.recording.guard("Cannot record an evaluation"):
+            with observation.session.guard("Cannot record an evaluation"):
                 observation.end_test(logs or {})
         self._end("test")
 
@@ -144,7 +144,7 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
         self._begin("predict")
 
     def on_predict_batch_begin(self, batch: int, logs: _Logs = None) -> None:
-        self._stand_in("predict")
+        self._override_step("predict")
 
     def on_predict_end(self, logs: _Logs = None) -> None:
         self._end("predict")
@@ -163,7 +163,7 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
             check_writable(self._settings.log_dir)
         self._outermost, self._observation = (mode, Caller()), None
 
-    def _stand_in(self, mode: str) -> None:
+    def _override_step(self, mode: str) -> None:
         if self._outermost is None:
             return
         if self._observation is None:
@@ -176,7 +176,7 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
                 self._observation.begin_epoch(epoch, self._epoch_length())
             if mode != "train":
                 self._observation.begin_pass(mode)
-        StandIn.place(self._observation, mode)
+        StepOverride.place(self._observation, mode)
 
     def _end(self, mode: str) -> None:
         if self._outermost and self._outermost[0] == mode:

@@ -10,12 +10,12 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from tb_layerview._arrays.adapter import is_real
-from tb_layerview._arrays.dispatch import adapter_of, unwrap
-from tb_layerview._record.arguments import MAX_VECTOR
-from tb_layerview._record.guard import attempt
-from tb_layerview._record.recording import Recording
-from tb_layerview.keras import _extras
+from tb_layerview._core.guard import attempt
+from tb_layerview._measuring.adapter import is_real
+from tb_layerview._measuring.dispatch import adapter_of, unwrap
+from tb_layerview._session.arguments import MAX_VECTOR
+from tb_layerview._session.session import Session
+from tb_layerview.keras import _aux_outputs
 from tb_layerview.keras._replay import flat_logs
 from tb_layerview.keras._stepper import PLAIN, Step
 
@@ -36,7 +36,7 @@ def on_host(tensor: Any) -> NDArray[Any]:
     return adapter_of(tensor).to_numpy(tensor)
 
 
-def numbers_in(logs: Any, recording: Recording) -> dict[str, Value]:
+def numbers_in(logs: Any, session: Session) -> dict[str, Value]:
     """The logs that are numbers or short vectors. The rest is skipped, with one warning."""
     values: dict[str, Value] = {}
     for name, value in flat_logs(logs).items():
@@ -48,8 +48,8 @@ def numbers_in(logs: Any, recording: Recording) -> dict[str, Value]:
             reason = (
                 f"The log value {name!r} is not recorded: it is not a number or up to {MAX_VECTOR:,} of them."
             )
-            recording.guard.warn(reason)
-            recording.note(reason)
+            session.guard.warn(reason)
+            session.notes.add(reason)
     return values
 
 
@@ -73,14 +73,14 @@ class _Mean:
 
 
 class Curves:
-    def __init__(self, recording: Recording, split: str, every: int | None, position: int) -> None:
+    def __init__(self, session: Session, split: str, every: int | None, position: int) -> None:
         """A point falls where the count of batches, from `position`, reaches a multiple of `every`."""
-        self._recording, self._split, self._every = recording, split, every
+        self._session, self._split, self._every = session, split, every
         self._position = self._last_point = position
         self._latest: dict[str, Value] = {}
         self._running: dict[str, Value] = {}
         self._means: dict[str, _Mean] = defaultdict(_Mean)
-        self._sources: dict[str, _extras.BatchValue] = {}
+        self._sources: dict[str, _aux_outputs.BatchValue] = {}
         self._states: dict[int, dict[int, NDArray[np.float64]]] = {}
         self._metrics: Mapping[int, Any] = {}
         self._not_additive: set[int] = set()
@@ -90,30 +90,30 @@ class Curves:
 
     def add(self, step: Step, number: int) -> dict[str, Value]:
         """Takes one batch, at the training step `number`, and returns its own values."""
-        recording, extras = self._recording, step.extras
+        session, aux = self._session, step.aux
         self._position += 1
         self._metrics = step.metrics
-        logs = numbers_in(step.outputs, recording)
-        own = {meaning.name: _value(on_host(x)) for meaning, x in extras.of(_extras.BatchValue)}
+        logs = numbers_in(step.outputs, session)
+        own = {meaning.name: _value(on_host(x)) for meaning, x in aux.of(_aux_outputs.BatchValue)}
         self._latest.update(own)
-        self._add_states(extras, number)
+        self._add_states(aux, number)
 
-        running_only = {meaning.name for meaning, _ in extras.of(_extras.RunningOnly)}
+        running_only = {meaning.name for meaning, _ in aux.of(_aux_outputs.RunningOnly)}
         for name, value in logs.items():
             if name in own or name in running_only or step.tier == PLAIN:
                 self._running[name] = value
                 if name in running_only:
-                    recording.label(name, _RUNNING_ONLY)
+                    session.notes.label(name, _RUNNING_ONLY)
             else:
                 own[name] = value
                 self._means[name].add(value)
-                recording.label(name, _NO_METRIC)
-        for held, pair in extras.of(_extras.HeldLoss):
+                session.notes.label(name, _NO_METRIC)
+        for held, pair in aux.of(_aux_outputs.HeldLoss):
             own[held.name], size = on_host(pair).tolist()
             self._means[held.name].add(own[held.name], size)
             self._held[held.name].add(own[held.name], size)
             self._running[held.name] = self._held[held.name].value
-        self.rates = {rate.name: float(on_host(x)) for rate, x in extras.of(_extras.LearningRate)}
+        self.rates = {rate.name: float(on_host(x)) for rate, x in aux.of(_aux_outputs.LearningRate)}
         self._theirs = logs.keys() | own.keys()
         return {**self._running, **own}
 
@@ -123,7 +123,7 @@ class Curves:
             self._means[name].add(value)
 
     def is_taken(self, name: str) -> bool:
-        return name in self._theirs or name in self._recording.users_names
+        return name in self._theirs or name in self._session.scalars.users_names
 
     def end_execution(self, number: int) -> None:
         if self._every and self._position // self._every > self._last_point // self._every:
@@ -136,8 +136,8 @@ class Curves:
             values = {name: mean.value for name, mean in self._means.items()}
             values.update(self._latest if batches == 1 else self._window_results())
             values.update((name, rate) for name, rate in self.rates.items() if not self.is_taken(name))
-            self._recording.scalars(values, number, self._split, "batch")
-            self._recording.scalars(self._running, number, self._split, "running")
+            self._session.scalars.add(values, number, self._split, "batch")
+            self._session.scalars.add(self._running, number, self._split, "running")
         self._latest, self._running, self._states = {}, {}, {}
         self._means.clear()
 
@@ -147,16 +147,16 @@ class Curves:
         self._held.clear()
         return {**values, **self.rates}
 
-    def _add_states(self, extras: _extras.Extras, number: int) -> None:
-        for state, tensor in extras.of(_extras.MetricState):
+    def _add_states(self, aux: _aux_outputs.AuxOutputs, number: int) -> None:
+        for state, tensor in aux.of(_aux_outputs.MetricState):
             totals = self._states.setdefault(state.metric, {})
             totals[state.position] = totals.get(state.position, 0) + on_host(tensor).astype(np.float64)
-        self._not_additive.update(m.metric for m, adds in extras.of(_extras.AddsUp) if not on_host(adds))
-        for source, _ in extras.of(_extras.BatchValue):
+        self._not_additive.update(m.metric for m, adds in aux.of(_aux_outputs.AddsUp) if not on_host(adds))
+        for source, _ in aux.of(_aux_outputs.BatchValue):
             self._sources[source.name] = source
             if source.metric in self._not_additive and self._every:
-                self._recording.label(source.name, _NOT_ADDITIVE)
-                self._recording.scalars({source.name: self._latest.pop(source.name)}, number, self._split)
+                self._session.notes.label(source.name, _NOT_ADDITIVE)
+                self._session.scalars.add({source.name: self._latest.pop(source.name)}, number, self._split)
 
     def _window_results(self) -> dict[str, Value]:
         values: dict[str, Value] = {}

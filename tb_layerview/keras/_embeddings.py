@@ -12,9 +12,10 @@ import keras
 
 from tb_layerview._core.errors import ArgumentError, ArgumentTypeError
 from tb_layerview._events.storage import Location, locate
-from tb_layerview._record.media.embeddings import embedding_of
-from tb_layerview._record.media.label_files import Labels, read_labels
-from tb_layerview._record.recording import Recording
+from tb_layerview._media.embeddings import embedding_of
+from tb_layerview._media.gallery import gallery_of
+from tb_layerview._media.label_files import Labels, read_labels
+from tb_layerview._session.session import Session
 from tb_layerview.keras import _internals
 from tb_layerview.keras._walk import walk
 
@@ -42,23 +43,23 @@ class Embeddings:
         if self.every and self.files:
             self._labels(_embedding_layers(model), complete=_internals.is_built(model))
 
-    def write(self, recording: Recording, model: Any, epoch: int) -> None:
+    def write(self, session: Session, model: Any, epoch: int) -> None:
         """After the first epoch and every so many from there, as the stock callback does."""
-        if not self.every or epoch % self.every or not recording.writes:
+        if not self.every or epoch % self.every or not session.writer.writes:
             return
         layers, labels = _embedding_layers(model), {}
         if not layers:
-            recording.note("embeddings_freq is set, but the model has no Embedding layer.")
-        with recording.guard("Cannot read embeddings_metadata"):
+            session.notes.add("embeddings_freq is set, but the model has no Embedding layer.")
+        with session.guard("Cannot read embeddings_metadata"):
             labels = self._labels(layers, complete=True)
         for path, layer in layers.items():
             found = labels.get(path)
             if found and found.doubt:
-                recording.note(found.doubt)
+                session.notes.add(found.doubt)
             if layer.built:
-                with recording.guard("Cannot write the embedding", path):
+                with session.guard("Cannot write the embedding", path):
                     embedding = embedding_of(path, _vectors(layer), found and found.columns, None)
-                    recording.gallery.embedding(embedding, recording.step)
+                    gallery_of(session).embedding(embedding, session.step)
 
     def _labels(self, layers: Mapping[str, Any], *, complete: bool) -> dict[str, Labels]:
         labels = {}

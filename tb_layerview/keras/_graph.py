@@ -9,8 +9,9 @@ import keras
 from tb_layerview._core import limits, paths
 from tb_layerview._events import graphs
 from tb_layerview._events.graphs import Operation
-from tb_layerview._record import active
-from tb_layerview._record.recording import Recording
+from tb_layerview._media.gallery import gallery_of
+from tb_layerview._recorder import active
+from tb_layerview._session.session import Session
 from tb_layerview.keras import _internals, _walk
 
 
@@ -18,14 +19,14 @@ def log_graph(model: Any, *, name: str | None = None) -> None:
     """Writes the model's layers to the active recorder's run, under `name` or the model's own."""
     _walk.check_model(model)
     tag = model.name if name is None else limits.check_name(name, "name")
-    if recording := active.current():
-        write_graph(recording, model, tag)
+    if session := active.current():
+        write_graph(session, model, tag)
 
 
-def write_graph(recording: Recording, model: Any, name: str | None = None) -> None:
+def write_graph(session: Session, model: Any, name: str | None = None) -> None:
     """Without a name, the tag is the stock callback's."""
-    with recording.guard("Cannot write the model's graph"):
-        recording.gallery.graph(name or "keras", graphs.graph_def(operations_of(model)))
+    with session.guard("Cannot write the model's graph"):
+        gallery_of(session).graph(name or "keras", graphs.graph_def(operations_of(model)))
 
 
 def operations_of(model: Any) -> list[Operation]:

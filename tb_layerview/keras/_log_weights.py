@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tb_layerview._arrays import tracing
-from tb_layerview._arrays.dispatch import adapter_for, adapter_of, unwrap
 from tb_layerview._core import limits, paths
 from tb_layerview._core.errors import ArgumentError, ArgumentTypeError
-from tb_layerview._record import active, recorder, staging
-from tb_layerview._record.ambient import untraced
+from tb_layerview._measuring import tracing
+from tb_layerview._measuring.dispatch import adapter_for, adapter_of, unwrap
+from tb_layerview._recorder import active, recorder, traced_calls
+from tb_layerview._recorder.functions import untraced
 from tb_layerview.keras._walk import Anatomy, check_model, walk
 
 
@@ -27,8 +27,8 @@ def log_weights(model: Any, *, gradients: Any = None, name: str | None = None, s
     """
     check_model(model)
     prefix = "" if name is None else paths.join("", limits.check_name(name, "name"))
-    tracer, recording = tracing.current(), active.current()
-    if not tracer and not recording:
+    tracer, session = tracing.current(), active.current()
+    if not tracer and not session:
         return None
     anatomy = walk(model, prefix)
     weights = {path: unwrap(variable) for path, variable in anatomy.weights.items()}
@@ -41,12 +41,12 @@ def log_weights(model: Any, *, gradients: Any = None, name: str | None = None, s
                 "Inside this traced function the model's weights are constants, so every step would "
                 "log the same. Call log_weights outside it, or within a keras.StatelessScope."
             )
-        return staging.log(tracer, groups, step, "train", anatomy.nodes)
-    if recording:
-        at = recorder.step_of(recording, step)
-        recording.describe(anatomy.nodes)
+        return traced_calls.log(tracer, groups, step, "train", anatomy.nodes)
+    if session:
+        at = recorder.step_of(session, step)
+        session.tensors.describe(anatomy.nodes)
         for kind, values in groups.items():
-            recording.tensors(values, kind, at)
+            session.tensors.add(values, kind, at)
     return None
 
 

@@ -11,16 +11,18 @@ import keras
 
 from tb_layerview._core import marks
 from tb_layerview._events.storage import Location
-from tb_layerview._record import active, resuming
-from tb_layerview._record.recording import Recording
-from tb_layerview._record.schedule import Schedule
-from tb_layerview.keras import _backends, _facts, _internals
+from tb_layerview._media.gallery import gallery_of
+from tb_layerview._recorder import active
+from tb_layerview._session import resuming
+from tb_layerview._session.schedule import Schedule
+from tb_layerview._session.session import Session
+from tb_layerview.keras import _backends, _internals, _run_config
 from tb_layerview.keras._caller import Caller
 from tb_layerview.keras._curves import Curves, numbers_in
 from tb_layerview.keras._settings import Settings
 from tb_layerview.keras._snapshots import Snapshots
-from tb_layerview.keras._standard import Standard
 from tb_layerview.keras._stepper import FULL, TAPPED_KINDS, Step, Stepper, Whole
+from tb_layerview.keras._stock_summaries import StockSummaries
 from tb_layerview.keras._summaries import Relay
 from tb_layerview.keras._training import Training
 from tb_layerview.keras._walk import Anatomy, walk
@@ -45,39 +47,40 @@ class Observation:
         self._settings, self._steppers, self._fitting = settings, steppers, epoch is not None
         self._backend = _backends.current()
         known = _recorded.setdefault(model, {}).get(settings.log_dir)
-        iterations = _facts.iterations(model)
+        iterations = _run_config.iterations(model)
         evidence = resuming.Evidence((known.run, known.step) if known else None, iterations, epoch or 0)
         request = resuming.Request("auto", None) if known and not self._fitting else settings.request
         start = replace(resuming.decide(settings.log_dir, request, evidence), supersedes=self._fitting)
         schedule = Schedule(settings.frequency, settings.overhead)
         config = (
-            {**_facts.config(model, caller), **settings.config}
+            {**_run_config.config(model, caller), **settings.config}
             if self._fitting or not start.continues
             else {}
         )
-        self.recording = Recording(settings.log_dir, start, schedule, config, settings.write_images)
+        self.session = Session(settings.log_dir, start, schedule, config)
+        if settings.write_images:
+            self.session.tensors.picture = gallery_of(self.session).weight
         self._progress = _recorded[model][settings.log_dir] = _Progress(start.segment.run, start.step)
-        self._standard = Standard(self.recording, caller)
-        self._summaries = Relay(self.recording, settings.every)
+        self._stock_summaries = StockSummaries(self.session, caller)
+        self._summaries = Relay(self.session, settings.every)
         self._anatomy: Anatomy | None = None
         self._snapshots: Snapshots | None = None
         self._training: Training | None = None
         self._epoch = epoch or 0
         self._epoch_length: int | None = None
         self._evaluation: Curves | None = None
-        self._validation_extras: dict[str, Any] | None = None
+        self._validation_values: dict[str, Any] | None = None
         self._snapshots_validated = 0
         self._wants_activations = False
 
-        self.recording.is_abandoned = lambda: not caller.is_running()
-        self.recording.before_close.append(lambda: self._end(weights=False))
-        active.push(self.recording)
+        self.session.before_close.append(lambda: self._end(weights=False))
+        active.push(self.session, caller.is_running)
         if self._fitting:
-            self.recording.mark(marks.Iterations(start.step, iterations))
+            self.session.writer.mark(marks.Iterations(start.step, iterations))
 
     def execute(self, mode: str, original: Any, arguments: Sequence[Any], obstacle: str | None) -> Any:
         """Stands in for one call of Keras's step function, and returns what that would."""
-        backend, recording = self._backend, self.recording
+        backend, session = self._backend, self.session
         obstacle = obstacle or backend.obstacle(self.model)
         if obstacle:
             return self._execute_whole(mode, original, arguments, obstacle)
@@ -88,10 +91,10 @@ class Observation:
             with self._summaries.batch(stepper.summaries, self._split(mode)):
                 if mode == "train" and self._training:
                     step = self._training.step(stepper, state, batch, ends_execution=count == len(batches))
-                    self._progress.step = recording.step
+                    self._progress.step = session.step
                 else:
                     step = stepper.run(state, batch, snapshot=self._wants_activations)
-                    with recording.guard("Cannot record a step"):
+                    with session.guard("Cannot record a step"):
                         self._after_inference(mode, step)
             state = step.state
             results.append(step.outputs)
@@ -103,17 +106,17 @@ class Observation:
     def _execute_whole(self, mode: str, original: Any, arguments: Sequence[Any], obstacle: str) -> Any:
         """Where steps cannot be run one by one, Keras's own function is watched from outside."""
         kinds = [kind for kind in TAPPED_KINDS if kind in self._settings.kinds]
-        self.recording.missing(kinds or TAPPED_KINDS, f"{obstacle} Batch values are missing too.")
+        self.session.notes.missing(kinds or TAPPED_KINDS, f"{obstacle} Batch values are missing too.")
         state = self._backend.state_in(arguments)
         self._meet(mode, state, None)
         whole = Whole(original, arguments)
         if mode == "train" and self._training:
-            self.recording.step += self.model.steps_per_execution - 1
+            self.session.step += self.model.steps_per_execution - 1
             step = self._training.step(whole, state, None, ends_execution=True)
-            self._progress.step = self.recording.step
+            self._progress.step = self.session.step
         else:
             step = whole.run(state, None, snapshot=False)
-            with self.recording.guard("Cannot record a step"):
+            with self.session.guard("Cannot record a step"):
                 self._after_inference(mode, step)
         self._end_execution(mode)
         return self._backend.returned(step.outputs, step.state)
@@ -122,26 +125,28 @@ class Observation:
         """Finds the layers at the first batch, before it has changed anything."""
         if self._snapshots is not None:
             return
-        recording, settings = self.recording, self._settings
+        session, settings = self.session, self._settings
         self._anatomy = Anatomy()
-        with recording.guard("Cannot find the model's layers"):
+        with session.guard("Cannot find the model's layers"):
             if batch is not None and not _internals.is_built(self.model):
                 self._backend.build(self.model, mode, batch)
             self._anatomy = walk(self.model, selection=settings.selection)
         if self._anatomy.path_of and not self._anatomy.nodes and settings.selection.include:
             offer = ", ".join(list(self._anatomy.every_layer)[:5])
-            recording.missing(sorted(settings.kinds), f"include matches no path. The model's begin: {offer}.")
-        self._snapshots = Snapshots(self.model, self._anatomy, self._backend, recording, settings.kinds)
+            session.notes.missing(
+                sorted(settings.kinds), f"include matches no path. The model's begin: {offer}."
+            )
+        self._snapshots = Snapshots(self.model, self._anatomy, self._backend, session, settings.kinds)
         if self._fitting:
             overlaps = self._backend.runs_ahead and _internals.waits_for_no_batch(
                 self.caller.variable("callbacks")
             )
-            self._training = Training(self.model, recording, settings, self._snapshots, overlaps=overlaps)
+            self._training = Training(self.model, session, settings, self._snapshots, overlaps=overlaps)
             self._training.epoch, self._training.epoch_length = self._epoch, self._epoch_length
-            with recording.guard("Cannot record the first weights"):
+            with session.guard("Cannot record the first weights"):
                 self._training.begin(state)
-            if settings.write_graph and not recording.start.continues:
-                self._standard.graph(self.model)
+            if settings.write_graph and not session.start.continues:
+                self._stock_summaries.graph(self.model)
 
     def _stepper(self, mode: str, original: Any) -> Stepper:
         stepper, settings = self._steppers.get(mode), self._settings
@@ -155,9 +160,9 @@ class Observation:
                 self._backend,
                 settings.kinds,
                 windows,
-                self.recording,
+                self.session,
             )
-        stepper.recording = self.recording
+        stepper.session = self.session
         return stepper
 
     def _split(self, mode: str) -> str:
@@ -166,21 +171,21 @@ class Observation:
     def _after_inference(self, mode: str, step: Step) -> None:
         self._wants_activations = False
         if mode == "test" and self._evaluation:
-            self._evaluation.add(step, self.recording.step)
+            self._evaluation.add(step, self.session.step)
         if self._snapshots:
-            self._snapshots.logged(step, self.recording.step)
+            self._snapshots.logged(step, self.session.step)
             if step.tier == FULL:
-                with self.recording.timed():
-                    self._snapshots.activations(step, self.recording.step, self._split(mode))
+                with self.session.schedule.timed():
+                    self._snapshots.activations(step, self.session.step, self._split(mode))
 
     def _end_execution(self, mode: str) -> None:
         if mode == "test" and self._evaluation:
-            with self.recording.guard("Cannot record the scalars"):
-                self._evaluation.end_execution(self.recording.step)
+            with self.session.guard("Cannot record the scalars"):
+                self._evaluation.end_execution(self.session.step)
 
     def begin_epoch(self, epoch: int, length: int | None) -> None:
-        self.recording.mark(marks.EpochStart(self.recording.step, epoch))
-        self._epoch, self._epoch_length, self._validation_extras = epoch, length, None
+        self.session.writer.mark(marks.EpochStart(self.session.step, epoch))
+        self._epoch, self._epoch_length, self._validation_values = epoch, length, None
         if self._training:
             self._training.epoch, self._training.batch = epoch, 0
             self._training.epoch_length = length or self._training.epoch_length
@@ -188,21 +193,21 @@ class Observation:
     def end_epoch(self, epoch: int, logs: Mapping[str, Any], *, last: bool) -> None:
         if self._training:
             self._training.settle()
-        values = numbers_in(logs, self.recording)
+        values = numbers_in(logs, self.session)
         by_split = {"train": self._training.curves.end_epoch() if self._training else {}}
-        if self._validation_extras is not None:
-            by_split["validation"] = self._validation_extras
+        if self._validation_values is not None:
+            by_split["validation"] = self._validation_values
         for name, value in values.items():
             validated = name.startswith("val_") and len(name) > 4
             by_split.setdefault("validation" if validated else "train", {})[
                 name[4:] if validated else name
             ] = value
         for split, own in by_split.items():
-            self.recording.scalars(own, self.recording.step, split, "epoch")
-            self._standard.epoch(split, own, epoch)
-        self.recording.mark(marks.EpochEnd(self.recording.step, epoch))
+            self.session.scalars.add(own, self.session.step, split, "epoch")
+            self._stock_summaries.epoch(split, own, epoch)
+        self.session.writer.mark(marks.EpochEnd(self.session.step, epoch))
         # Skipped steps leave the optimizer's count behind, so it is pinned afresh.
-        self.recording.mark(marks.Iterations(self.recording.step, _facts.iterations(self.model)))
+        self.session.writer.mark(marks.Iterations(self.session.step, _run_config.iterations(self.model)))
         if self._training:
             self._training.end_epoch(last=last or self.model.stop_training)
 
@@ -216,34 +221,33 @@ class Observation:
         )
         self._snapshots_validated = taken
         if mode == "test":
-            self._evaluation = Curves(self.recording, self._split(mode), self._settings.every, 0)
+            self._evaluation = Curves(self.session, self._split(mode), self._settings.every, 0)
 
     def end_test(self, logs: Mapping[str, Any]) -> None:
         curves, self._evaluation = self._evaluation, None
         if curves:
-            curves.write_point(self.recording.step)
-            self._validation_extras = curves.end_epoch()
+            curves.write_point(self.session.step)
+            self._validation_values = curves.end_epoch()
         if not self._fitting:
-            values = {**(self._validation_extras or {}), **numbers_in(logs, self.recording)}
-            self.recording.scalars(values, self.recording.step, "test", "epoch")
+            values = {**(self._validation_values or {}), **numbers_in(logs, self.session)}
+            self.session.scalars.add(values, self.session.step, "test", "epoch")
 
     def interrupted(self) -> None:
         """A step has raised, and Keras will call no further hook."""
-        with self.recording.guard("Cannot record the end of the run"):
+        with self.session.guard("Cannot record the end of the run"):
             self._end(weights=False)
-        self.recording.flush()
+        self.session.flush()
 
     def close(self, *, completed: bool) -> None:
         try:
-            with self.recording.guard("Cannot record the end of the run"):
+            with self.session.guard("Cannot record the end of the run"):
                 self._end(weights=completed)
         finally:
-            active.remove(self.recording)
-            self.recording.close()
-            self.recording.is_abandoned = bool
+            active.remove(self.session)
+            self.session.close()
 
     def _end(self, *, weights: bool) -> None:
         if self._evaluation:
-            self._evaluation.write_point(self.recording.step)
+            self._evaluation.write_point(self.session.step)
         if self._training:
             self._training.end(weights=weights)

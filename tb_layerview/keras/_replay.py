@@ -11,9 +11,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from tb_layerview._arrays.dispatch import adapter_for
-from tb_layerview._record.guard import attempt
-from tb_layerview.keras import _extras, _internals
+from tb_layerview._core.guard import attempt
+from tb_layerview._measuring.dispatch import adapter_for
+from tb_layerview.keras import _aux_outputs, _internals
 from tb_layerview.keras._taps import Taps, Update
 
 Reach = Callable[[Any], Any]
@@ -27,7 +27,7 @@ def flat_logs(logs: Any) -> dict[str, Any]:
     return flat
 
 
-def metric_extras(taps: Taps, logs: Any, reach: Reach, *, states: bool) -> Iterator[tuple[Any, Any]]:
+def metric_outputs(taps: Taps, logs: Any, reach: Reach, *, states: bool) -> Iterator[tuple[Any, Any]]:
     """With `states`, also what is needed to add batches up to a window."""
     values = flat_logs(logs)
     names = _names(taps, values)
@@ -50,15 +50,17 @@ def metric_extras(taps: Taps, logs: Any, reach: Reach, *, states: bool) -> Itera
             found = []
             for key, value in result.items() if isinstance(result, dict) else [(None, result)]:
                 own = [] if (key or metric.name) in values else [key or metric.name]
-                found += [(_extras.BatchValue(n, number, key), value) for n in names.get((number, key), own)]
+                found += [
+                    (_aux_outputs.BatchValue(n, number, key), value) for n in names.get((number, key), own)
+                ]
             done.update(meaning.name for meaning, _ in found)
             yield from (
                 (meaning, x if ops.is_tensor(x) else ops.convert_to_tensor(x)) for meaning, x in found
             )
             if states:
-                yield from _state_extras(metric, calls, state)
+                yield from _state_outputs(metric, calls, state)
     for name in {name for linked in names.values() for name in linked} - done:
-        yield _extras.RunningOnly(name), ops.zeros(())
+        yield _aux_outputs.RunningOnly(name), ops.zeros(())
 
 
 def _names(taps: Taps, values: Mapping[str, Any]) -> dict[tuple[int, str | None], list[str]]:
@@ -130,12 +132,12 @@ def _repeat(metric: Any, calls: list[Update], times: int) -> list[Any]:
     return [ops.convert_to_tensor(variable if value is None else value) for value, variable in values]
 
 
-def _state_extras(metric: Any, calls: list[Update], state: list[Any]) -> Iterator[tuple[Any, Any]]:
+def _state_outputs(metric: Any, calls: list[Update], state: list[Any]) -> Iterator[tuple[Any, Any]]:
     if not type(metric).__module__.startswith("keras."):
         # State adds up if the same batch twice leaves twice the state.
         pairs = zip(state, _repeat(metric, calls, 2), strict=True)
         floats = [(2 * ops.cast(once, "float32"), ops.cast(twice, "float32")) for once, twice in pairs]
         off = [ops.any(ops.abs(twice - double) > 1e-4 * ops.abs(double)) for double, twice in floats]
-        yield _extras.AddsUp(id(metric)), ops.logical_not(ops.any(ops.stack(off)))
+        yield _aux_outputs.AddsUp(id(metric)), ops.logical_not(ops.any(ops.stack(off)))
     for position, value in enumerate(state):
-        yield _extras.MetricState(id(metric), position), value
+        yield _aux_outputs.MetricState(id(metric), position), value

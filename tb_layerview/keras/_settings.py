@@ -9,8 +9,8 @@ from typing import Any
 from tb_layerview._core.errors import ArgumentError
 from tb_layerview._core.paths import PathFilter
 from tb_layerview._events.storage import Location
-from tb_layerview._record.frequency import Frequency
-from tb_layerview._record.resuming import Request
+from tb_layerview._session.frequency import Frequency
+from tb_layerview._session.resuming import Request
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tb_layerview._arrays import tracing
 from tb_layerview._core import paths
-from tb_layerview._record import capture
-from tb_layerview._record.guard import attempt, cause_of
-from tb_layerview._record.recording import Recording
+from tb_layerview._core.guard import attempt, cause_of
+from tb_layerview._measuring import tracing
+from tb_layerview._recorder import capture
+from tb_layerview._session.session import Session
 from tb_layerview.keras import _replay
+from tb_layerview.keras._aux_collector import AuxCollector, numeric_outputs
+from tb_layerview.keras._aux_outputs import AuxOutputs, Legend
 from tb_layerview.keras._backends.base import Around, Backend, StepFunction
-from tb_layerview.keras._extras import Extras, Legend
-from tb_layerview.keras._harvest import Harvest, numeric_outputs
 from tb_layerview.keras._taps import Taps
 from tb_layerview.keras._walk import Anatomy, is_recurrent
 
@@ -28,7 +28,7 @@ TAPPED_KINDS = ("gradients", "activations")
 class Step:
     outputs: Any
     state: Any
-    extras: Extras
+    aux: AuxOutputs
     tier: str
     """PLAIN has no extras, LIGHT those of every step, and FULL a snapshot's too."""
     began: float
@@ -51,10 +51,10 @@ class Stepper:
         backend: Backend,
         kinds: frozenset[str],
         windows: bool,
-        recording: Recording,
+        session: Session,
     ) -> None:
         """`original` is Keras's own function. With `windows`, points span several batches."""
-        self.model, self.original, self.recording = model, original, recording
+        self.model, self.original, self.session = model, original, session
         self._mode, self._anatomy, self._backend = mode, anatomy, backend
         self._kinds = kinds if mode == "train" else kinds - {"gradients"}
         self._windows = windows
@@ -108,9 +108,9 @@ class Stepper:
         lost = " Batch values and the checks on every step are missing too." if LIGHT in self._broken else ""
         reason = f"the {self._mode} step cannot be tapped ({cause}).{lost}"
         if kinds := [kind for kind in TAPPED_KINDS if kind in self._kinds]:
-            self.recording.missing(kinds, reason)
-        elif self.recording.guard.warn(reason.capitalize()):
-            self.recording.note(reason.capitalize())
+            self.session.notes.missing(kinds, reason)
+        elif self.session.guard.warn(reason.capitalize()):
+            self.session.notes.add(reason.capitalize())
 
     def _call(self, tier: str, state: Any, batch: Any) -> Step:
         if tier not in self._functions:
@@ -120,15 +120,15 @@ class Stepper:
         self._relayed, began = relayed if tier == FULL else None, time.perf_counter()
         try:
             outputs, keyed, state = self._functions[tier](state, batch)
-            tracing.settle()
+            tracing.await_host_calls()
             if tier == FULL:
                 self._backend.await_relayed()
         finally:
             self._relayed = None
         first_run = tier not in self._proven and self._backend.is_compiled(self.model)
         self._proven.add(tier)
-        extras = self._legend.explained(keyed)
-        return Step(outputs, state, extras, tier, began, first_run, self._metrics, relayed)
+        aux = self._legend.explained(keyed)
+        return Step(outputs, state, aux, tier, began, first_run, self._metrics, relayed)
 
     def _around(self, full: bool) -> Around:
         if self._taps is None:
@@ -144,9 +144,11 @@ class Stepper:
             with taps.installed(), self.summaries.writer(), contextlib.ExitStack() as stack:
                 logged = [] if host_calls else stack.enter_context(capture.capturing(full))
                 outputs = run()
-            extras = self._harvest(Harvest(taps, self._anatomy, backend, region), taps, outputs, logged, full)
+            aux = self._collect(
+                AuxCollector(taps, self._anatomy, backend, region), taps, outputs, logged, full
+            )
             taps.clear()
-            return outputs, self._legend.keyed(extras)
+            return outputs, self._legend.keyed(aux)
 
         return around
 
@@ -156,37 +158,37 @@ class Stepper:
         inside = {path for path in layers if loops.intersection(paths.lineage(paths.parent(path)))}
         for path in sorted(inside.intersection(self._anatomy.layers)):
             reason = "it runs once for each time step; the recurrent layer above has the outputs."
-            self.recording.missing(["activations"], reason, path, warn=False)
+            self.session.notes.missing(["activations"], reason, path, warn=False)
         return {path: layer for path, layer in layers.items() if path not in inside}
 
-    def _harvest(
-        self, harvest: Harvest, taps: Taps, outputs: Any, logged: list[capture.Captured], full: bool
+    def _collect(
+        self, collector: AuxCollector, taps: Taps, outputs: Any, logged: list[capture.Captured], full: bool
     ) -> list[tuple[Any, Any]]:
-        guard, extras = self.recording.guard, list[tuple[Any, Any]]()
+        guard, aux = self.session.guard, list[tuple[Any, Any]]()
         if self._mode != "predict":
             self._metrics.update((id(update.metric), update.metric) for update in taps.updates)
             with guard("Cannot record batch values"):
-                extras += _replay.metric_extras(taps, outputs, harvest.reach, states=self._windows)
-                extras += harvest.held_losses(outputs)
-                extras += harvest.rates()
+                aux += _replay.metric_outputs(taps, outputs, collector.reach, states=self._windows)
+                aux += collector.held_losses(outputs)
+                aux += collector.rates()
         if "gradients" in self._kinds:
             with guard("Cannot record the gradients"):
                 taps.applied[:] = self._backend.over_replicas(self.model, taps.applied, full=full)
-                extras += harvest.gradients(full=full)
+                aux += collector.gradients(full=full)
         if "activations" in self._kinds:
             with guard("Cannot record the activations"):
-                extras += list(harvest.first_non_finite(outputs, extras)) if self._mode == "train" else []
-                extras += harvest.activations() if full else []
+                aux += list(collector.first_non_finite(outputs, aux)) if self._mode == "train" else []
+                aux += collector.activations() if full else []
         with guard("Cannot record what the step logged"):
-            extras += harvest.logged(logged)
-        return extras
+            aux += collector.logged(logged)
+        return aux
 
     def _relay(self, path: str, outputs: Any, region: Any) -> None:
         def receive(array: Any) -> None:
             if self._relayed is not None:
                 self._relayed.setdefault(path, []).append(array)
 
-        with self.recording.guard("Cannot record the activations", path):
+        with self.session.guard("Cannot record the activations", path):
             for output in numeric_outputs(outputs)[:1] if path in self._anatomy.layers else ():
                 if self._backend.reach(output, region) is None:
                     self._backend.relay(self._backend.dense(output), region, receive)
@@ -201,4 +203,4 @@ class Whole:
     def run(self, state: Any, batch: Any, *, snapshot: bool) -> Step:
         began, result = time.perf_counter(), self._original(*self._arguments)
         outputs, state = (result, None) if state is None else result
-        return Step(outputs, state, Extras([]), PLAIN, began, first_run=False)
+        return Step(outputs, state, AuxOutputs([]), PLAIN, began, first_run=False)

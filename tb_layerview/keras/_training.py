@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tb_layerview._core import marks
-from tb_layerview._record.recording import Recording
-from tb_layerview._record.vitals import Beat, Vitals
-from tb_layerview.keras import _extras, _internals
+from tb_layerview._session.session import Session
+from tb_layerview._training.vitals import Beat, Vitals
+from tb_layerview.keras import _aux_outputs, _internals
+from tb_layerview.keras._aux_collector import is_loss
 from tb_layerview.keras._curves import Curves, Value, on_host
-from tb_layerview.keras._harvest import is_loss
 from tb_layerview.keras._settings import Settings
 from tb_layerview.keras._snapshots import Snapshots
 from tb_layerview.keras._stepper import FULL, Step, Stepper, Whole
@@ -30,46 +30,46 @@ class _Dispatched(NamedTuple):
 
 class Training:
     def __init__(
-        self, model: Any, recording: Recording, settings: Settings, snapshots: Snapshots, *, overlaps: bool
+        self, model: Any, session: Session, settings: Settings, snapshots: Snapshots, *, overlaps: bool
     ) -> None:
         """With `overlaps`, a step is left to run while Keras fetches the next batch."""
-        self.curves = Curves(recording, "train", settings.every, recording.step)
+        self.curves = Curves(session, "train", settings.every, session.step)
         self.epoch = 0
         self.batch = 0
         self.epoch_length: int | None = None
         self.snapshot_count = 0
         self._optimizer = model.optimizer
-        self._recording = recording
+        self._session = session
         self._snapshots = snapshots
         self._overlaps = overlaps
         self._dispatched: _Dispatched | None = None
         self._snapping = settings.frequency.unit != "never" and bool(settings.kinds)
-        self._vitals = Vitals(recording, spikes="gradients" in settings.kinds)
+        self._vitals = Vitals(session, spikes="gradients" in settings.kinds)
         self._updates_owed = False
         self._usual_seconds: float | None = None
         self._compile_seconds = 0.0
-        self._groups: dict[_extras.Squares, tuple[list[str], NDArray[np.intp]]] = {}
+        self._groups: dict[_aux_outputs.Squares, tuple[list[str], NDArray[np.intp]]] = {}
 
     def begin(self, state: Any) -> None:
-        if self._snapping and not (self._recording.start.continues and self._recording.step):
-            with self._recording.timed():
-                self._snapshots.weights(state, self._recording.step)
+        if self._snapping and not (self._session.start.continues and self._session.step):
+            with self._session.schedule.timed():
+                self._snapshots.weights(state, self._session.step)
 
     def step(self, stepper: Stepper | Whole, state: Any, batch: Any, *, ends_execution: bool) -> Step:
         self.settle(state)
-        recording, number = self._recording, self._recording.step + 1
+        session, number = self._session, self._session.step + 1
         due, before = False, None
-        with recording.guard("Cannot prepare a snapshot"):
+        with session.guard("Cannot prepare a snapshot"):
             due = self._is_due(number)
             if (due or self._updates_owed) and self._updates_weights(state):
-                with recording.timed():
+                with session.schedule.timed():
                     before = self._snapshots.keep_weights(state)
             self._updates_owed = (due or self._updates_owed) and before is None
-        recording.step = number
+        session.step = number
         try:
             step = stepper.run(state, batch, snapshot=due)
         except BaseException:
-            recording.step = number - 1
+            session.step = number - 1
             raise
         self._dispatched = _Dispatched(step, number, due, before, ends_execution)
         ordinary = not (due or step.first_run) and before is None and self.batch + 1 != self.epoch_length
@@ -83,29 +83,29 @@ class Training:
         if dispatched is None:
             return
         step, number, due, before, ends_execution = dispatched
-        with self._recording.guard("Cannot record a step"):
+        with self._session.guard("Cannot record a step"):
             self._after(step, state or step.state, number, due, before)
         self.batch += 1
         if ends_execution:
-            with self._recording.guard("Cannot record the scalars"):
+            with self._session.guard("Cannot record the scalars"):
                 self.curves.end_execution(number)
 
     def end_epoch(self, *, last: bool) -> None:
         # An epoch of unknown length ends unannounced, so its last step had no snapshot. After the
         # last epoch, early stopping or weight averaging may replace the weights that it left.
-        if self._snapping and (last or self._recording.schedule.due_after_epoch(self.epoch)):
-            self._snapshots.weights(None, self._recording.step)
+        if self._snapping and (last or self._session.schedule.due_after_epoch(self.epoch)):
+            self._snapshots.weights(None, self._session.step)
         self.epoch_length = self.batch
 
     def end(self, *, weights: bool) -> None:
         self.settle()
-        self.curves.write_point(self._recording.step)
+        self.curves.write_point(self._session.step)
         if self._snapping and weights:
-            self._snapshots.weights(None, self._recording.step)
-            self._report_cost(self._recording.step)
+            self._snapshots.weights(None, self._session.step)
+            self._report_cost(self._session.step)
 
     def _is_due(self, number: int) -> bool:
-        schedule = self._recording.schedule
+        schedule = self._session.schedule
         wanted, self._vitals.snapshot_wanted = self._vitals.snapshot_wanted, False
         ends_epoch = self.batch + 1 == self.epoch_length and schedule.due_after_epoch(self.epoch)
         if wanted or ends_epoch:
@@ -122,7 +122,7 @@ class Training:
         return bool((done + 1) % every == 0)
 
     def _after(self, step: Step, state: Any, number: int, due: bool, before: dict[str, Any] | None) -> None:
-        recording, snapshots = self._recording, self._snapshots
+        session, snapshots = self._session, self._snapshots
         values = self.curves.add(step, number)
         seconds = time.perf_counter() - step.began
         self._account(step, seconds)
@@ -130,7 +130,7 @@ class Training:
         snapshots.logged(step, number)
         went_wrong = self._check(step, number, values)
         if due or before is not None or (went_wrong and self._snapping):
-            with recording.timed():
+            with session.schedule.timed():
                 snapshots.weights(state, number)
                 if before is not None:
                     snapshots.updates(before, state, number)
@@ -140,11 +140,11 @@ class Training:
             self.snapshot_count += 1
             self._report_cost(number)
             if not self.curves.is_taken("overhead"):
-                recording.scalars({"overhead": recording.schedule.share}, number)
+                session.scalars.add({"overhead": session.schedule.share}, number)
 
     def _account(self, step: Step, seconds: float) -> None:
         """What a snapshot's step takes beyond a usual one, recompiles included, is the snapshot's."""
-        schedule = self._recording.schedule
+        schedule = self._session.schedule
         if step.first_run:
             schedule.set_aside(seconds)
             self._compile_seconds += seconds if step.tier == FULL else 0.0
@@ -155,11 +155,11 @@ class Training:
             schedule.charge(max(seconds - self._usual_seconds, 0.0))
 
     def _report_cost(self, number: int) -> None:
-        self._recording.mark(marks.Cost(number, self._recording.schedule.share, self._compile_seconds))
+        self._session.writer.mark(marks.Cost(number, self._session.schedule.share, self._compile_seconds))
 
     def _check(self, step: Step, number: int, values: Mapping[str, Value]) -> bool:
         layers, norms, scaled = list[str](), np.empty(0), False
-        for squares, tensor in step.extras.of(_extras.Squares):
+        for squares, tensor in step.aux.of(_aux_outputs.Squares):
             if squares not in self._groups:
                 index = {path: i for i, path in enumerate(dict.fromkeys(squares.layers))}
                 self._groups[squares] = list(index), np.array([index[p] for p in squares.layers], np.intp)
@@ -170,7 +170,7 @@ class Training:
         if (norm := beat.norm) is not None and (not scaled or np.isfinite(norm)):
             self.curves.add_figure("gradient_norm", norm)
         forward, checked = None, False
-        for scan, tensor in step.extras.of(_extras.FirstNonFinite):
+        for scan, tensor in step.aux.of(_aux_outputs.FirstNonFinite):
             first, checked = int(on_host(tensor)), True
             forward = scan.layers[first] if first >= 0 else None
         return self._vitals.observe(beat, scaled=scaled, forward=forward, checked=checked)

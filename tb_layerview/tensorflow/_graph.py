@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from tb_layerview._core import limits
 from tb_layerview._core.errors import ArgumentTypeError
-from tb_layerview._record import active
+from tb_layerview._media.gallery import gallery_of
+from tb_layerview._recorder import active
 
 _LARGEST_CONSTANT = 1024
 """In bytes. The tab shows no larger value, and a captured data set would fill the log."""
@@ -29,14 +30,14 @@ def log_graph(function: Any, *example_args: Any, name: str | None = None) -> Non
         )
     if name is not None:
         limits.check_name(name, "name")
-    recording = active.current()
-    if recording is None:
+    session = active.current()
+    if session is None:
         return
     concrete = function
     if not isinstance(function, tf.types.experimental.ConcreteFunction):
         traceable = function if hasattr(function, "get_concrete_function") else tf.function(function)
         concrete = traceable.get_concrete_function(*example_args)
-    with recording.guard("Cannot write a function's graph"):
+    with session.guard("Cannot write a function's graph"):
         graph = concrete.graph.as_graph_def(add_shapes=True)
         for node in [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]:
             if node.op == "Const" and node.attr["value"].ByteSize() > _LARGEST_CONSTANT:
@@ -44,4 +45,4 @@ def log_graph(function: Any, *example_args: Any, name: str | None = None) -> Non
         tag = name or getattr(function, "__name__", None) or getattr(function, "name", None)
         tag = concrete.graph.name if concrete is function and name is None else tag
         data = graph.SerializeToString(deterministic=True)
-        recording.gallery.graph(str(tag or type(function).__name__), data)
+        gallery_of(session).graph(str(tag or type(function).__name__), data)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tb_layerview._arrays.tensorflow_tracing import TRACER
 from tb_layerview._core import limits, paths
 from tb_layerview._core.errors import ArgumentError, ArgumentTypeError
-from tb_layerview._record.arguments import check_step
+from tb_layerview._measuring.tensorflow_tracing import TRACER
+from tb_layerview._session.arguments import check_step
 
 
 def check_count(value: object, argument: str, least: int = 0) -> int:

@@ -14,10 +14,11 @@ import tensorflow_probability as tfp
 from tqdm.auto import tqdm
 
 from tb_layerview._core.errors import ArgumentError, ArgumentTypeError
-from tb_layerview._record import active, resuming
-from tb_layerview._record.arguments import check_flag
-from tb_layerview._record.recording import Recording
-from tb_layerview._record.sampling.sampler import sampler_of
+from tb_layerview._recorder import active
+from tb_layerview._samplers.sampler import Sampler, sampler_of
+from tb_layerview._session import resuming
+from tb_layerview._session.arguments import check_flag
+from tb_layerview._session.session import Session
 from tb_layerview.tfp import _arguments, _fingerprint
 from tb_layerview.tfp._chain_tracer import chain_tracer
 from tb_layerview.tfp._checkpoint import Checkpoint, Head
@@ -73,8 +74,8 @@ def sample_chain(
     if getattr(trace_fn, "__module__", None) == chain_tracer.__module__:
         raise ArgumentError("sample_chain logs the draws itself, so its trace_fn must not be a chain_tracer.")
     _arguments.check_function(on_block, "on_block")
-    recording = active.current()
-    if check_flag(resume, "resume") and recording is None:
+    session = active.current()
+    if check_flag(resume, "resume") and session is None:
         raise ArgumentError(
             "resume=True needs an active recorder, whose log_dir holds the checkpoint: call sample_chain "
             "inside `with tb_layerview.Recorder(log_dir):`."
@@ -104,12 +105,12 @@ def sample_chain(
         **_fingerprint.of_structure("kernel_results", results),
     }
     chain = _Chain(transitions, burnin, Head(fingerprint, given_seed or [secrets.randbits(31), 0], 0))
-    if recording:
-        found = Checkpoint.find(recording) if resume else None
+    if session:
+        found = Checkpoint.find(session) if resume else None
         if found:
-            chain.resume(recording, found, kernel, given_seed)
+            chain.resume(session, found, kernel, given_seed)
         else:
-            chain.begin(recording)
+            chain.begin(session)
 
     total = burnin + wanted
     with tqdm(total=total, initial=min(chain.head.draws, total), desc="Sampling", unit="draw") as bar:
@@ -120,9 +121,9 @@ def sample_chain(
             bar.update(count)
             if on_block and not warmup and _says_stop(on_block(chain.result(wanted))):
                 break
-    if recording and not recording.closed:
-        sampler_of(recording).diagnose()
-        recording.flush()
+    if session and not session.closed:
+        sampler_of(session).diagnose()
+        session.flush()
     return chain.result(wanted)
 
 
@@ -134,13 +135,13 @@ class _Chain:
         self._transitions, self._burnin = transitions, burnin
         self._position = flatten(transitions.position)
         self._blocks: list[Arrays] = []
-        self._kept_in: tuple[Recording, Checkpoint] | None = None
+        self._kept_in: tuple[Session, Checkpoint] | None = None
 
-    def begin(self, recording: Recording) -> None:
-        self.head.first_step = sampler_of(recording).step
-        self._kept_in = recording, Checkpoint(recording.log_dir, recording.start.segment.run)
+    def begin(self, session: Session) -> None:
+        self.head.first_step = sampler_of(session).step
+        self._kept_in = session, Checkpoint(session.log_dir, session.start.segment.run)
 
-    def resume(self, recording: Recording, found: Checkpoint, kernel: Any, seed: list[int] | None) -> None:
+    def resume(self, session: Session, found: Checkpoint, kernel: Any, seed: list[int] | None) -> None:
         head, position, blocks = found.load()
         differences = _fingerprint.differences(
             {**head.fingerprint, "seed": str(head.seed)},
@@ -150,17 +151,17 @@ class _Chain:
             kernel, *pack(self._transitions.position, position)
         )
         # Joined even when refused, so that a wrong call leaves no empty run behind.
-        _join_run(recording, found.run, head.first_step + head.draws)
+        _join_run(session, found.run, head.first_step + head.draws)
         if differences:
             raise ArgumentError(
                 f"The checkpoint in {found.directory} is of another sampler: {'; '.join(differences)}. "
                 "Pass what it was made with, or start afresh with resume=False."
             )
         self.head, self._position, self._blocks = head, flatten(position), blocks
-        self._kept_in = recording, found
+        self._kept_in = session, found
         if blocks:
             parts = named_parts(self.result(head.results).all_states, self._transitions.layout.names)
-            sampler_of(recording).widen({name: part.numpy() for name, part in parts.items()})
+            sampler_of(session).widen({name: part.numpy() for name, part in parts.items()})
 
     def advance(self, count: int) -> None:
         head, warmup = self.head, self.head.draws < self._burnin
@@ -172,17 +173,17 @@ class _Chain:
         if self._kept_in and not self._kept_in[0].closed:
             self._keep(*self._kept_in, seen, warmup)
 
-    def _keep(self, recording: Recording, checkpoint: Checkpoint, seen: Arrays, warmup: bool) -> None:
-        sampler = sampler_of(recording)
+    def _keep(self, session: Session, checkpoint: Checkpoint, seen: Arrays, warmup: bool) -> None:
+        sampler = sampler_of(session)
         # After an interrupt between the two writes below, the log has some of these draws already.
         fresh = self.head.first_step + self.head.draws - sampler.step
         if fresh > 0:
-            block = self._transitions.layout.block([array[-fresh:] for array in seen], recording)
+            block = self._transitions.layout.block([array[-fresh:] for array in seen], session)
             sampler.append(block, warmup=warmup)
         # The log goes first: draws past a checkpoint are superseded, but missing ones would stay so.
-        recording.flush()
-        if recording.writes:
-            with recording.guard("Cannot write the sampler's checkpoint"):
+        session.flush()
+        if session.writer.writes:
+            with session.guard("Cannot write the sampler's checkpoint"):
                 checkpoint.save(self.head, [x.numpy() for x in self._position], self._blocks)
 
     def result(self, most: int) -> Any:
@@ -191,18 +192,18 @@ class _Chain:
         return tfp.mcmc.CheckpointableStatesAndTrace(*pack(self._transitions.result, columns), results)
 
 
-def _join_run(recording: Recording, run: str, step: int) -> None:
+def _join_run(session: Session, run: str, step: int) -> None:
     """A plain `Recorder` has begun a new run by the time that the sampler asks to resume."""
-    if run != recording.start.segment.run:
-        if recording.sampler is not None:
+    if run != session.start.segment.run:
+        if session.has_extension(Sampler):
             raise ArgumentError(
                 "resume=True cannot continue the earlier run, since this recorder has logged draws of its "
                 "own. Call sample_chain before anything else logs draws."
             )
         message = f"continuing the earlier run instead, from the sampler's checkpoint at draw {step:,}"
-        recording.restart(resuming.continuation(recording.log_dir, run, step, message))
-    elif recording.sampler is None and recording.start.step != step:
-        recording.restart(dataclasses.replace(recording.start, step=step, message=None))
+        session.restart(resuming.continuation(session.log_dir, run, step, message))
+    elif not session.has_extension(Sampler) and session.start.step != step:
+        session.restart(dataclasses.replace(session.start, step=step, message=None))
 
 
 def _check_seed(seed: Any) -> list[int] | None:

@@ -12,10 +12,10 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tb_layerview._arrays.tensorflow_tracing import TRACER
-from tb_layerview._record import active
-from tb_layerview._record.recording import Recording
-from tb_layerview._record.sampling.sampler import sampler_of
+from tb_layerview._measuring.tensorflow_tracing import TRACER
+from tb_layerview._recorder import active
+from tb_layerview._samplers.sampler import sampler_of
+from tb_layerview._session.session import Session
 from tb_layerview.tfp import _arguments, _internals
 from tb_layerview.tfp._observation import Layout, observe
 
@@ -61,47 +61,47 @@ def chain_tracer(
 
 
 class _Feed:
-    """Counts one tracer's draws, for each recording that it meets."""
+    """Counts one tracer's draws, for each session that it meets."""
 
     def __init__(self, every: int, num_warmup: int) -> None:
         self._every, self._num_warmup = every, num_warmup
-        self._counts: WeakKeyDictionary[Recording, int] = WeakKeyDictionary()
+        self._counts: WeakKeyDictionary[Session, int] = WeakKeyDictionary()
         self._batch: _Batch | None = None
         self._written_at = -_GATHER_SECONDS
 
     def take(self, layout: Layout, *arrays: NDArray[Any]) -> None:
-        recording = active.current()
-        if recording is None:
+        session = active.current()
+        if session is None:
             return
-        count = self._counts[recording] = self._counts.get(recording, 0) + 1
+        count = self._counts[session] = self._counts.get(session, 0) + 1
         if count % self._every:
             return
-        sampler, warmup = sampler_of(recording), count <= self._num_warmup
+        sampler, warmup = sampler_of(session), count <= self._num_warmup
         kind = (layout, warmup, [array.shape for array in arrays])
         if self._batch is None or self._batch.kind != kind or sampler.deferred != self._batch.write:
-            sampler.settle()
-            self._batch = _Batch(recording, self._every, kind)
+            sampler.append_deferred()
+            self._batch = _Batch(session, self._every, kind)
             sampler.deferred = self._batch.write
         self._batch.rows.append(arrays)
         if time.monotonic() - self._written_at >= _GATHER_SECONDS:
-            sampler.settle()
+            sampler.append_deferred()
             self._written_at = time.monotonic()
 
 
 class _Batch:
     """Consecutive draws that are alike in layout, phase and shapes."""
 
-    def __init__(self, recording: Recording, every: int, kind: tuple[Layout, bool, list[Any]]) -> None:
+    def __init__(self, session: Session, every: int, kind: tuple[Layout, bool, list[Any]]) -> None:
         self.kind = kind
         self.rows: list[Sequence[NDArray[Any]]] = []
-        self._recording: Recording | None = recording
+        self._session: Session | None = session
         self._every = every
 
     def write(self) -> None:
         # A tracer may live on in a compiled function, and should not keep a finished run alive.
-        recording, rows, self._recording, self.rows = self._recording, self.rows, None, []
-        if recording:
-            with recording.guard("Cannot record some draws"):
+        session, rows, self._session, self.rows = self._session, self.rows, None, []
+        if session:
+            with session.guard("Cannot record some draws"):
                 layout, warmup, _ = self.kind
-                block = layout.block([np.array(column) for column in zip(*rows, strict=True)], recording)
-                sampler_of(recording).append(block, warmup=warmup, every=self._every)
+                block = layout.block([np.array(column) for column in zip(*rows, strict=True)], session)
+                sampler_of(session).append(block, warmup=warmup, every=self._every)

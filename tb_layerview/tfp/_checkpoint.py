@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 
 from tb_layerview._core.errors import FormatError
 from tb_layerview._events.storage import Location
-from tb_layerview._record import resuming
-from tb_layerview._record.recording import Recording
+from tb_layerview._session import resuming
+from tb_layerview._session.session import Session
 
 Arrays = list[NDArray[Any]]
 
@@ -50,10 +50,10 @@ class Checkpoint:
         self._saved_blocks = 0
 
     @classmethod
-    def find(cls, recording: Recording) -> Checkpoint | None:
-        """That of the recording's own run, else that of the newest run that has one."""
-        runs = [recording.start.segment.run, *reversed(resuming.runs_in(recording.log_dir))]
-        candidates = (cls(recording.log_dir, run) for run in runs)
+    def find(cls, session: Session) -> Checkpoint | None:
+        """That of the session's own run, else that of the newest run that has one."""
+        runs = [session.start.segment.run, *reversed(resuming.runs_in(session.log_dir))]
+        candidates = (cls(session.log_dir, run) for run in runs)
         return next((found for found in candidates if _HEAD in found.directory.files()), None)
 
     def save(self, head: Head, position: Arrays, blocks: Sequence[Arrays]) -> None:

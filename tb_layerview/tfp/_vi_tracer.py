@@ -11,11 +11,13 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tb_layerview._arrays import trees
-from tb_layerview._arrays.tensorflow_tracing import TRACER
 from tb_layerview._core import paths
-from tb_layerview._record import active, arguments
-from tb_layerview._record.recording import Recording
+from tb_layerview._core.kinds import GRADIENTS, WEIGHTS
+from tb_layerview._measuring import trees
+from tb_layerview._measuring.tensorflow_tracing import TRACER
+from tb_layerview._recorder import active
+from tb_layerview._session import arguments
+from tb_layerview._session.session import Session
 from tb_layerview.tfp import _arguments, _internals
 
 _POSTERIOR = "parameters"
@@ -79,26 +81,26 @@ def _named_tensors(quantities: Any) -> tuple[list[str], list[Any]]:
 class _Fit:
     def __init__(self, every: int) -> None:
         self._every = every
-        self._indexes: WeakKeyDictionary[Recording, int] = WeakKeyDictionary()
+        self._indexes: WeakKeyDictionary[Session, int] = WeakKeyDictionary()
 
     def advance(self, index: NDArray[Any], loss: NDArray[Any]) -> bool:
         """Logs the loss of TFP's 0-based step, and says whether a snapshot is due."""
-        recording = active.current()
+        session = active.current()
         # After convergence TFP goes on calling, with the last step again.
-        if recording is None or 0 < index == self._indexes.get(recording):
+        if session is None or 0 < index == self._indexes.get(session):
             return False
-        self._indexes[recording] = int(index)
-        recording.step += 1
-        if recording.step % self._every:
+        self._indexes[session] = int(index)
+        session.step += 1
+        if session.step % self._every:
             return False
-        with recording.guard("Cannot record the loss"):
+        with session.guard("Cannot record the loss"):
             value = float(loss) if np.ndim(loss) == 0 else loss.reshape(-1)
-            recording.scalars(arguments.hold_scalars({"loss": value}), recording.step)
-        return recording.schedule.due(recording.step, recording.step - self._every + 1)
+            session.scalars.add(arguments.hold_scalars({"loss": value}), session.step)
+        return session.schedule.due(session.step, session.step - self._every + 1)
 
     def snapshot(self, names: Sequence[str], *tensors: Any) -> bool:
-        if recording := active.current():
-            with recording.guard("Cannot record the parameters"):
-                for kind, values in (("weights", tensors), ("gradients", tensors[len(names) :])):
-                    recording.tensors(dict(zip(names, values, strict=False)), kind, recording.step)
-        return recording is not None
+        if session := active.current():
+            with session.guard("Cannot record the parameters"):
+                for kind, values in ((WEIGHTS, tensors), (GRADIENTS, tensors[len(names) :])):
+                    session.tensors.add(dict(zip(names, values, strict=False)), kind, session.step)
+        return session is not None

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tb_layerview._core import paths
-from tb_layerview._core.grid import Grid
+from tb_layerview._core.guard import Guard
 from tb_layerview._core.histogram import Histogram
-from tb_layerview._record import pooling
+from tb_layerview._measuring import pooling
 from tb_layerview.torch import _internals
 from tb_layerview.torch._taps import Tap
 
@@ -29,7 +29,6 @@ class Activations:
     def __init__(self) -> None:
         self.shapes: dict[str, tuple[int | None, ...]] = {}
         self._passes = [_Pass()]
-        self._grids: dict[str, Grid] = {}
         self._axis = -1
 
     def add(self, tap: Tap, index: int, tensor: Any) -> None:
@@ -38,8 +37,7 @@ class Activations:
         if not tap.path and any(tap.module.children()):
             return
         path = paths.join(tap.path, f"output_{index}") if index else tap.path or "output"
-        call = pooling.measure(tensor, None if index else tap.function, self._axis, self._grids.get(path))
-        self._grids[path] = call.grid
+        call = pooling.measure(tensor, None if index else tap.function, self._axis)
         self.shapes[path] = (None, *tensor.shape[1:]) if tensor.dim() else ()
         pooling.append(self._passes[-1].calls[path], call)
 
@@ -58,7 +56,7 @@ class Activations:
                 ended.followed = True
                 output.register_hook(reached)
 
-    def histograms(self) -> dict[str, Histogram]:
+    def histograms(self, guard: Guard) -> dict[str, Histogram]:
         passes = self._passes
         if any(each.backward is not None for each in passes):
             passes = [each for each in passes if each.backward is not None or not each.followed]
@@ -66,4 +64,4 @@ class Activations:
         for each in passes:
             for path, found in each.calls.items():
                 calls[path] += found
-        return {path: pooling.pooled(found) for path, found in calls.items()}
+        return pooling.pooled(calls, guard)

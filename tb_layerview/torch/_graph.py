@@ -14,7 +14,8 @@ from tb_layerview._core import limits, paths
 from tb_layerview._core.errors import ArgumentTypeError
 from tb_layerview._events import graphs
 from tb_layerview._events.graphs import Operation
-from tb_layerview._record import active
+from tb_layerview._media.gallery import gallery_of
+from tb_layerview._recorder import active
 
 
 def log_graph(model: Any, *example_args: Any, name: str | None = None) -> None:
@@ -26,8 +27,8 @@ def log_graph(model: Any, *example_args: Any, name: str | None = None) -> None:
     if not isinstance(model, torch.nn.Module):
         raise ArgumentTypeError(f"log_graph needs a torch.nn.Module, not {type(model).__name__}.")
     tag = type(model).__name__ if name is None else limits.check_name(name, "name")
-    if recording := active.current():
-        recording.gallery.graph(tag, graphs.graph_def(operations_of(model, example_args)))
+    if session := active.current():
+        gallery_of(session).graph(tag, graphs.graph_def(operations_of(model, example_args)))
 
 
 def operations_of(model: Any, arguments: tuple[Any, ...]) -> list[Operation]:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tb_layerview._core import marks, paths
-from tb_layerview._record.recording import Recording
-from tb_layerview._record.vitals import Beat, Vitals
+from tb_layerview._session.session import Session
+from tb_layerview._training.vitals import Beat, Vitals
 from tb_layerview.torch._checks import Trail
 from tb_layerview.torch._sharding import job_norms
 
@@ -24,9 +24,9 @@ class _Update(NamedTuple):
 class Pulse:
     """A loop logs its loss after the update, so each update waits here until the next begins."""
 
-    def __init__(self, recording: Recording, prefix: str, on_non_finite: Callable[[int], None]) -> None:
-        self.vitals = Vitals(recording)
-        self._recording = recording
+    def __init__(self, session: Session, prefix: str, on_non_finite: Callable[[int], None]) -> None:
+        self.vitals = Vitals(session)
+        self._session = session
         self._prefix = prefix
         self._on_non_finite = on_non_finite
         self._waiting: _Update | None = None
@@ -36,13 +36,13 @@ class Pulse:
     def measure(
         self, step: int, gradients: Mapping[str, Any], scale: float, optimizer: Any, trail: Trail
     ) -> None:
-        layers, norms = job_norms(self._recording.team, gradients)
+        layers, norms = job_norms(self._session.group, gradients)
         beat = Beat(step, None, layers, norms / scale)
         scalars = {"gradient_norm": beat.norm, "learning_rate": optimizer.param_groups[0].get("lr")}
         self._waiting = _Update(beat, trail, {n: float(x) for n, x in scalars.items() if x is not None})
 
     def skip(self, step: int, trail: Trail) -> None:
-        self._recording.mark(marks.Skipped(step))
+        self._session.writer.mark(marks.Skipped(step))
         self._waiting = _Update(Beat(step, None, (), np.empty(0)), trail, {})
 
     def finish(self, *, thorough: bool) -> None:
@@ -60,9 +60,11 @@ class Pulse:
         update, self._waiting = self._waiting, None
         if update is None:
             return
-        recording, beat, trail = self._recording, update.beat, update.trail
+        session, beat, trail = self._session, update.beat, update.trail
         named = {paths.join(self._prefix, name): value for name, value in update.scalars.items()}
-        recording.scalars({n: x for n, x in named.items() if n not in recording.users_names}, beat.step)
+        session.scalars.add(
+            {n: x for n, x in named.items() if n not in session.scalars.users_names}, beat.step
+        )
 
         loss, norm = self._users_loss(beat.step), beat.norm
         forward = backward = None
@@ -79,8 +81,7 @@ class Pulse:
             self._on_non_finite(beat.step)
 
     def _users_loss(self, step: int) -> float | None:
-        at, held = self._recording.users_loss or (None, math.nan)
-        return float(np.mean(held() if callable(held) else held)) if at == step else None
+        return self._session.scalars.losses(step).get("loss")
 
     def _first_forward(self, trail: Trail) -> str | None:
         return next((path for path in trail.forward.broken() if path not in self._harmless), None)

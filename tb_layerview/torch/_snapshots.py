@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from tb_layerview._arrays.dispatch import is_spread
 from tb_layerview._core.paths import PathFilter
 from tb_layerview._core.tree import Node
-from tb_layerview._record.recording import Recording
+from tb_layerview._measuring.dispatch import is_spread
+from tb_layerview._session.session import Session
 from tb_layerview.torch._activations import Activations
 from tb_layerview.torch._walk import walk
 
@@ -24,7 +24,7 @@ _NO_PASS = (
 class Snapshots:
     def __init__(
         self,
-        recording: Recording,
+        session: Session,
         model: Any,
         optimizer: Any,
         prefix: str,
@@ -35,10 +35,10 @@ class Snapshots:
         self.optimizer = optimizer
         self.prefix = prefix
         self.kinds = kinds
-        self.enabled = recording.schedule.frequency.unit != "never"
+        self.enabled = session.schedule.frequency.unit != "never"
         self.trained: dict[str, Any] = {}
         """The parameters that the optimizer holds."""
-        self._recording = recording
+        self._session = session
         self._selection = selection
         self._shapes: dict[str, tuple[int | None, ...]] = {}
         self._before: dict[str, Any] = {}
@@ -50,13 +50,15 @@ class Snapshots:
     def first(self) -> None:
         if not self.optimizer:
             kinds = [kind for kind in ("gradients", "updates") if kind in self.kinds]
-            self._recording.missing(kinds, "watch was given no optimizer.", self.prefix or None, warn=False)
+            self._session.notes.missing(
+                kinds, "watch was given no optimizer.", self.prefix or None, warn=False
+            )
         elif self.anatomy.built and not self.trained:
             kinds = [kind for kind in ("gradients", "updates") if kind in self.kinds]
             reason = "the optimizer holds none of the model's parameters."
-            self._recording.missing(kinds, reason, self.prefix or None)
+            self._session.notes.missing(kinds, reason, self.prefix or None)
         if self.enabled and self.anatomy.built:
-            self.weights(self._recording.step)
+            self.weights(self._session.step)
 
     def last(self, step: int) -> None:
         if self.enabled:
@@ -65,7 +67,7 @@ class Snapshots:
 
     def look_again(self, step: int) -> None:
         """Layers get built, frozen, replaced and moved. The weights are those after `step`."""
-        with self._recording.timed():
+        with self._session.schedule.timed():
             was_built = self.anatomy.built
             self.anatomy = walk(self.model, self.prefix, self._selection)
             self._describe()
@@ -80,34 +82,34 @@ class Snapshots:
     def weights(self, step: int) -> None:
         if "weights" in self.kinds and step != self._weights_step:
             self._weights_step = step
-            self._recording.tensors(self.anatomy.weights, "weights", step)
+            self._session.tensors.add(self.anatomy.weights, "weights", step)
 
     def activations(self, step: int, activations: Activations) -> None:
-        with self._recording.timed():
-            histograms = activations.histograms()
+        with self._session.schedule.timed():
+            histograms = activations.histograms(self._session.guard)
             if histograms:
                 self._shapes = {**self._shapes, **activations.shapes}
                 self._describe()
-                self._recording.histograms(histograms, "activations", step)
+                self._session.tensors.add_histograms(histograms, "activations", step)
             elif self.optimizer and self.anatomy.layers and not self._shapes:
-                self._recording.missing(["activations"], _NO_PASS, self.prefix or None, warn=False)
+                self._session.notes.missing(["activations"], _NO_PASS, self.prefix or None, warn=False)
 
     def before_update(self, step: int, gradients: Mapping[str, Any], scale: float) -> None:
-        recording, weights = self._recording, self.anatomy.weights
+        session, weights = self._session, self.anatomy.weights
         admitted = [path for path in gradients if path in weights and not weights[path].is_complex()]
-        with recording.timed(), torch.no_grad():
+        with session.schedule.timed(), torch.no_grad():
             if "gradients" in self.kinds:
-                with recording.measuring("gradients", step) as measurements:
+                with session.tensors.measuring("gradients", step) as measurements:
                     for path in admitted:
                         with measurements.reading(path):
                             measurements.add(path, gradients[path] if scale == 1 else gradients[path] / scale)
             if "updates" in self.kinds:
-                with recording.guard("Cannot keep a copy of the weights, which updates need"):
+                with session.guard("Cannot keep a copy of the weights, which updates need"):
                     self._before = {path: weights[path].detach().clone() for path in admitted}
 
     def after_update(self, step: int) -> None:
         before, self._before = self._before, {}
-        with self._recording.measuring("updates", step) as updates, torch.no_grad():
+        with self._session.tensors.measuring("updates", step) as updates, torch.no_grad():
             for path in list(before):
                 with updates.reading(path):
                     old, new = before.pop(path), self.anatomy.weights[path]
@@ -123,4 +125,4 @@ class Snapshots:
         nodes = dict(self.anatomy.nodes)
         for path, shape in self._shapes.items():
             nodes[path] = replace(nodes.get(path) or Node(path, "output"), shape=shape)
-        self._recording.describe(nodes.values())
+        self._session.tensors.describe(nodes.values())

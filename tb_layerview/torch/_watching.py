@@ -10,10 +10,10 @@ import torch
 
 from tb_layerview._core import limits, marks, paths
 from tb_layerview._core.errors import ArgumentTypeError, LayerViewError
+from tb_layerview._core.kinds import KINDS, check_kinds
 from tb_layerview._core.paths import PathFilter
-from tb_layerview._core.series import KINDS, check_kinds
-from tb_layerview._record import active
-from tb_layerview._record.recording import Recording
+from tb_layerview._recorder import active
+from tb_layerview._session.session import Session
 from tb_layerview.torch import _sharding, _stepping
 from tb_layerview.torch._activations import Activations
 from tb_layerview.torch._checks import Checks
@@ -24,7 +24,7 @@ from tb_layerview.torch._taps import Tap, Taps
 _FAILURE = "Cannot record an update"
 _LOOKBACK = 1024
 
-_watchers: weakref.WeakKeyDictionary[Recording, list[weakref.ref[_Watcher]]] = weakref.WeakKeyDictionary()
+_watchers: weakref.WeakKeyDictionary[Session, list[weakref.ref[_Watcher]]] = weakref.WeakKeyDictionary()
 
 
 def watch(
@@ -54,14 +54,14 @@ def watch(
     optimizer, scaler = _stepping.unwrap(optimizer, scaler)
     prefix = "" if name is None else paths.join("", limits.check_name(name, "name"))
     chosen, selection = check_kinds(kinds), PathFilter.of(include, exclude)
-    recording = active.current()
-    if recording is None:
+    session = active.current()
+    if session is None:
         raise LayerViewError(
             "watch needs an active recorder. Call it inside `with tb_layerview.Recorder(log_dir):`."
         )
-    module, chosen = _sharding.unwrap(model, chosen, recording, prefix)
-    snapshots = Snapshots(recording, module, optimizer, prefix, selection, chosen)
-    return Watch(_Watcher(recording, snapshots, scaler))
+    module, chosen = _sharding.unwrap(model, chosen, session, prefix)
+    snapshots = Snapshots(session, module, optimizer, prefix, selection, chosen)
+    return Watch(_Watcher(session, snapshots, scaler))
 
 
 class Watch:
@@ -78,18 +78,18 @@ class Watch:
 class _Watcher:
     """Listens to the taps and the optimizer, and works out which step each event belongs to."""
 
-    def __init__(self, recording: Recording, snapshots: Snapshots, scaler: Any) -> None:
-        self._recording = recording
+    def __init__(self, session: Session, snapshots: Snapshots, scaler: Any) -> None:
+        self._session = session
         self._snapshots = snapshots
         self._optimizer = snapshots.optimizer
-        self._done = recording.step
+        self._done = session.step
         """The latest step that is recorded for this model."""
         self._step: int | None = None
         """The step under way; None after a second update within one step of the run."""
         self._due = False
         self._activations = Activations()
         self._checks = Checks()
-        self._pulse = Pulse(recording, snapshots.prefix, snapshots.weights)
+        self._pulse = Pulse(session, snapshots.prefix, snapshots.weights)
         self._taps = Taps(snapshots.model, self)
         self._stepping = _stepping.Stepping(self._optimizer, scaler, self) if self._optimizer else None
 
@@ -97,37 +97,37 @@ class _Watcher:
             snapshots.anatomy.layers if "activations" in snapshots.kinds else {}
         ):
             reason = "a TorchScript module takes no hooks."
-            recording.missing(["activations"], reason, scripted[0] or None)
+            session.notes.missing(["activations"], reason, scripted[0] or None)
         self._follow_parameters()
-        _watchers.setdefault(recording, []).append(weakref.ref(self))
-        recording.before_close.insert(0, self.remove)
+        _watchers.setdefault(session, []).append(weakref.ref(self))
+        session.before_close.insert(0, self.remove)
         snapshots.first()
         self._prepare()
 
     def remove(self) -> None:
-        recording = self._recording
+        session = self._session
         if self not in self._peers():
             return
-        _watchers[recording].remove(weakref.ref(self))
-        if self.remove in recording.before_close:
-            recording.before_close.remove(self.remove)
+        _watchers[session].remove(weakref.ref(self))
+        if self.remove in session.before_close:
+            session.before_close.remove(self.remove)
         self._taps.remove()
         self._checks.remove()
         if self._stepping:
             self._stepping.remove()
-        with recording.guard(_FAILURE):
+        with session.guard(_FAILURE):
             self._pulse.settle()
             if not self._optimizer:
                 self._write_activations()
-            self._snapshots.last(max(recording.step, self._done))
+            self._snapshots.last(max(session.step, self._done))
 
     def pass_begins(self) -> None:
-        with self._recording.guard(_FAILURE):
+        with self._session.guard(_FAILURE):
             self._pulse.settle()
             self._prepare()
 
     def pass_ends(self, outputs: list[Any]) -> None:
-        with self._recording.guard("Cannot read the activations"):
+        with self._session.guard("Cannot read the activations"):
             if not self._optimizer:
                 # No update ends the step, so its first pass stands for it.
                 self._write_activations()
@@ -143,12 +143,12 @@ class _Watcher:
 
     def output(self, tap: Tap, index: int, tensor: Any) -> None:
         if self._taps.armed:
-            with self._recording.guard("Cannot read the activations", tap.path), self._recording.timed():
+            with self._session.guard("Cannot read the activations", tap.path), self._session.schedule.timed():
                 self._activations.add(tap, index, tensor)
 
     def before_update(self, scale: float) -> None:
         snapshots = self._snapshots
-        with self._recording.guard(_FAILURE):
+        with self._session.guard(_FAILURE):
             self._pulse.settle()
             self._prepare()
             trail = self._checks.take()
@@ -165,7 +165,7 @@ class _Watcher:
                 snapshots.before_update(self._step, gradients, scale)
 
     def after_update(self, *, skipped: bool) -> None:
-        with self._recording.guard(_FAILURE):
+        with self._session.guard(_FAILURE):
             if skipped:
                 self._pulse.settle()
                 self._prepare()
@@ -174,24 +174,24 @@ class _Watcher:
                 return
             self._done = step
             if self._leads():
-                self._recording.step = step
+                self._session.step = step
             if skipped:
                 self._pulse.skip(step, trail)
             if self._due:
                 self._write_activations()
                 self._snapshots.after_update(step)
-                self._recording.mark(marks.Cost(step, self._recording.schedule.share))
+                self._session.writer.mark(marks.Cost(step, self._session.schedule.share))
             self._pulse.finish(thorough=self._due)
             for watcher in self._peers():
                 watcher._prepare()
 
     def _prepare(self) -> None:
         """Finds the step that the next update makes, and arms the taps if it gets a snapshot."""
-        now, vitals = self._recording.step, self._pulse.vitals
+        now, vitals = self._session.step, self._pulse.vitals
         if not self._optimizer and now != self._done:
             self._write_activations()
             self._done = now
-            if self._recording.schedule.due(now):
+            if self._session.schedule.due(now):
                 self._snapshots.look_again(now)
                 self._snapshots.weights(now)
         # A second optimizer may update before the first or after it, more often or less.
@@ -200,7 +200,7 @@ class _Watcher:
         if step != self._step:
             self._step, self._activations = step, Activations()
             first = upcoming if self._leads() else max(self._done + 1, upcoming - _LOOKBACK)
-            self._arm(any(map(self._recording.schedule.due, range(first, upcoming + 1))))
+            self._arm(any(map(self._session.schedule.due, range(first, upcoming + 1))))
         if vitals.snapshot_wanted and step is not None:
             vitals.snapshot_wanted = False
             self._arm(self._snapshots.enabled)
@@ -220,7 +220,7 @@ class _Watcher:
             self._checks.follow_parameters(self._snapshots.trained)
 
     def _peers(self) -> list[_Watcher]:
-        return [watcher for ref in _watchers.get(self._recording, ()) if (watcher := ref())]
+        return [watcher for ref in _watchers.get(self._session, ()) if (watcher := ref())]
 
     def _leads(self) -> bool:
         first = next((watcher for watcher in self._peers() if watcher._optimizer), None)

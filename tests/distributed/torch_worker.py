@@ -16,7 +16,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
 
 import tb_layerview as lv
-from tb_layerview._record import team
+from tb_layerview._session import worker_group
 
 STEPS = 12
 ROOT, RANK, SIZE = Path(sys.argv[1]), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -95,7 +95,7 @@ def main():
         said["resumed due"] = train(name + "-elsewhere" * RANK, sharded(SIZE), "4 steps", resume="always")
     with case("failing") as name, contextlib.suppress(ZeroDivisionError):
         train(name, sharded(SIZE), "5 steps", fails=RANK == 1)
-    team.PATIENCE = 0.5
+    worker_group.PATIENCE = 0.5
     with case("ddp, chief only") as name:
         train(name, nn.parallel.DistributedDataParallel(network()), records=RANK == 0)
     with case("fsdp, chief only") as name:

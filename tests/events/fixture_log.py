@@ -5,7 +5,7 @@ import numpy as np
 import tb_layerview as lv
 from tb_layerview._core import marks
 from tb_layerview._core.tree import Node
-from tb_layerview._record import active
+from tb_layerview._recorder import active
 
 MARKS = [
     marks.Note("A note.", "dense", 1),
@@ -40,10 +40,12 @@ def train(rec, steps):
 
 def write_first_segment(directory):
     with lv.Recorder(directory, config={"lr": 0.1}) as rec:
-        recording = active.current()
-        recording.describe([Node("dense", type="Dense", trainable=True, shape=(None, 10), activation="relu")])
+        session = active.current()
+        session.tensors.describe(
+            [Node("dense", type="Dense", trainable=True, shape=(None, 10), activation="relu")]
+        )
         for mark in MARKS:
-            recording.mark(mark)
+            session.writer.mark(mark)
         train(rec, range(4))
         rec.log_epoch({"loss": 0.25}, step=2, split="validation")
 

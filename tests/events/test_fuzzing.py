@@ -39,9 +39,7 @@ def sound(tmp_path_factory):
     fixture_log.write_draws(directory / "draws")
     data = b"".join(file.read_bytes() for file in sorted(directory.rglob("*tfevents*")))
     found = filter(None, (records.parse(frame.data) for frame in framing.scan(io.BytesIO(data))))
-    pairs = [
-        records.Record(metadata.stream_of(r.tag), r.data) for r in found if r.tag != metadata.COMPANION_TAG
-    ]
+    pairs = [records.Record(metadata.stream_of(r.tag), r.data) for r in found if r.tag != metadata.CLAIM_TAG]
     return list(dict.fromkeys(pairs))
 
 

@@ -10,7 +10,7 @@ import fsspec
 import pytest
 
 import tb_layerview as lv
-from tb_layerview._record import writer
+from tb_layerview._writing import writer
 from tests.serving import command_without, eventually, tensorboard
 
 pytestmark = pytest.mark.slow

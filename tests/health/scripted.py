@@ -4,7 +4,7 @@ import numpy as np
 
 import tb_layerview as lv
 from tb_layerview._core.tree import Node
-from tb_layerview._record import active
+from tb_layerview._recorder import active
 
 LAYERS = ("stem", "block/first", "block/second", "head")
 STEPS, EVERY, WIDTH = 100, 10, 16
@@ -29,11 +29,11 @@ def write(
     functions = {**dict.fromkeys(layers[:-1], "relu"), **(functions or {})}
     kernels = {layer: rng.normal(0, 0.2, (WIDTH, WIDTH)) for layer in layers}
     with lv.Recorder(log_dir, config=config) as recorder:
-        recording = active.current()
+        session = active.current()
         for layer in layers if declared else ():
             known = {"params": WIDTH**2, "trainable": True, **(weights or {}).get(layer, {})}
             layer_node = Node(layer, type="Dense", activation=functions.get(layer))
-            recording.describe([layer_node, Node(f"{layer}/kernel", "weight", **known)])
+            session.tensors.describe([layer_node, Node(f"{layer}/kernel", "weight", **known)])
         recorder.log_tensors({f"{layer}/kernel": kernels[layer] for layer in layers}, step=0)
         for step in range(1, steps + 1):
             loss = 2 * 0.98**step * rng.uniform(0.9, 1.1)
@@ -56,10 +56,10 @@ def write(
                         recorder.log_tensors({f"{layer}/kernel": value}, kind=kind, step=step)
                 output = np.tanh(output) if functions.get(layer) == "tanh" else np.maximum(output, 0)
                 if (output := change("activations", layer, step, output)) is not None:
-                    with recording.measuring("activations", step) as activations:
+                    with session.tensors.measuring("activations", step) as activations:
                         activations.add_outputs(layer, [output], functions.get(layer) if declared else None)
         for mark in marks:
-            recording.mark(mark)
+            session.writer.mark(mark)
     return lv.read_run(log_dir)
 
 

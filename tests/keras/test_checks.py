@@ -28,14 +28,14 @@ def with_fault(function, **compile_arguments):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_the_first_non_finite_layer_is_named_between_snapshots(tmp_path, capsys, mode):
+def test_the_first_non_finite_layer_is_named_between_snapshots(tmp_path, caplog, mode):
     model, x, y = with_fault(ops.log, **MODES[mode])
 
     run = fit(model, tmp_path, x, y, histogram_freq="100 steps", before=[keras.callbacks.TerminateOnNaN()])
 
     assert log_of(run).marks_of(marks.NonFinite) == [marks.NonFinite(5, "fault", "forward", False, 0, 4)]
     assert run.histograms("out/kernel").steps.tolist() == [0, 5]
-    assert capsys.readouterr().out.count("step 5, in the forward pass, at fault") == 1
+    assert caplog.text.count("step 5, in the forward pass, at fault") == 1
 
 
 def test_among_large_outputs_the_first_that_is_not_finite_is_named_and_not_a_huge_one(tmp_path):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import tb_layerview as lv
-from tb_layerview._record import active
+from tb_layerview._recorder import active
 from tb_layerview.keras import LayerView
 from tb_layerview.keras._caller import Caller
 from tests.keras.models import BATCH, assert_snapshot, data, fit, mlp, sgd_by_hand
@@ -72,7 +72,7 @@ def test_a_keras_2_model_is_refused():
         LayerView().set_model(legacy())
 
 
-def test_a_second_fit_continues_even_after_compile_and_a_fresh_model_is_a_new_run(tmp_path, capsys):
+def test_a_second_fit_continues_even_after_compile_and_a_fresh_model_is_a_new_run(tmp_path, caplog):
     model = mlp()
     fit(model, tmp_path / "run")
     model.compile("adam", "mse")
@@ -83,7 +83,7 @@ def test_a_second_fit_continues_even_after_compile_and_a_fresh_model_is_a_new_ru
     assert continued.histograms("out/bias").steps.tolist() == list(range(13))
     assert (fresh.name, steps(fresh)) == ("run (2)", list(range(1, 7)))
     assert steps(lv.read_runs(tmp_path)["run"]) == list(range(1, 13))
-    printed = capsys.readouterr().out
+    printed = caplog.text
     assert "continuing run 'run' from step 6" in printed
     assert "new run, 'run (2)'" in printed
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import tb_layerview as lv
-from tb_layerview._record.media.label_files import read_labels
+from tb_layerview._media.label_files import read_labels
 from tests.media.reading import embeddings, summaries
 
 VECTORS = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32)

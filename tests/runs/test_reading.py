@@ -7,7 +7,7 @@ import pytest
 
 import tb_layerview as lv
 from tb_layerview._core.series import ScalarKey
-from tb_layerview._events import standard
+from tb_layerview._events import summaries
 from tb_layerview._events.storage import locate
 from tb_layerview._runs.cache import Cache
 from tb_layerview._runs.catalog import Catalog
@@ -177,7 +177,7 @@ def test_a_stock_log_named_by_date_and_time_is_not_taken_for_a_segment(tmp_path)
     names = ["20260101-093000", "260102-093000"]
     for name in names:
         (tmp_path / name).mkdir()
-        (tmp_path / name / "events.out.tfevents.1").write_bytes(standard.frame_scalars({"loss": 2.0}, 1))
+        (tmp_path / name / "events.out.tfevents.1").write_bytes(summaries.frame_scalars({"loss": 2.0}, 1))
     runs = lv.read_runs(tmp_path)
     assert {name: run.scalar_names() for name, run in runs.items()} == {name: ["loss"] for name in names}
 

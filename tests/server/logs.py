@@ -5,7 +5,7 @@ import numpy as np
 import tb_layerview as lv
 from tb_layerview._core import marks
 from tb_layerview._core.tree import Node
-from tb_layerview._record import active
+from tb_layerview._recorder import active
 
 STEPS, EPOCH, SNAPSHOT, WIDTH = 200, 40, 8, 16
 SPIKE, SKIPPED, BROKEN, GAP, RESUME = 130, 60, 176, (90, 100), 100
@@ -51,20 +51,22 @@ def train(log_dir, rate=0.1, first_number=0, eventful=False):
     target = rng.normal(0, 0.25, (WIDTH, WIDTH))
     losses, norms = [], []
     with lv.Recorder(log_dir, config={"learning_rate": rate, "batch_size": 32}) as recorder:
-        recording = active.current()
+        session = active.current()
         for path in paths:
             relu = None if path == paths[-1] else "relu"
-            recording.describe([Node(path, type="Dense", shape=(None, WIDTH), activation=relu)])
-            recording.describe([Node(f"{path}/kernel", "weight", "float64", WIDTH**2, True, (WIDTH, WIDTH))])
-            recording.describe([Node(f"{path}/bias", "weight", "float64", WIDTH, True, (WIDTH,))])
-        recording.describe(
+            session.tensors.describe([Node(path, type="Dense", shape=(None, WIDTH), activation=relu)])
+            session.tensors.describe(
+                [Node(f"{path}/kernel", "weight", "float64", WIDTH**2, True, (WIDTH, WIDTH))]
+            )
+            session.tensors.describe([Node(f"{path}/bias", "weight", "float64", WIDTH, True, (WIDTH,))])
+        session.tensors.describe(
             [Node("embed", type="Embedding"), Node("embed/table", "weight", None, 4000, False)]
         )
         table = np.append(rng.normal(size=3999), 1e6)
         recorder.log_tensors({**_by_path(paths, weights), "embed/table": table}, step=0)
         for step in range(1, STEPS + 1):
             if step % EPOCH == 1:
-                recording.mark(marks.EpochStart(step - 1, step // EPOCH))
+                session.writer.mark(marks.EpochStart(step - 1, step // EPOCH))
             x = rng.normal(size=(32, WIDTH))
             y = x @ target * (4 if eventful and step == SPIKE else 1)
             outputs = _forward(weights, x)
@@ -76,15 +78,15 @@ def train(log_dir, rate=0.1, first_number=0, eventful=False):
             in_epoch = losses[(step - 1) // EPOCH * EPOCH :]
             values = {"loss": losses[-1], "mae": np.abs(outputs[-1] - y).mean(), "learning_rate": rate}
             recorder.log_scalars(values, step=step)
-            recording.scalars({"loss": float(np.mean(in_epoch))}, step, view="running")
+            session.scalars.add({"loss": float(np.mean(in_epoch))}, step, view="running")
             if step % SNAPSHOT == 0:
                 if eventful and step == BROKEN:
                     gradients[2][0][0, 0] = np.nan
-                    recording.mark(marks.NonFinite(step, paths[2], "backward", inferred=True))
+                    session.writer.mark(marks.NonFinite(step, paths[2], "backward", inferred=True))
                 recorder.log_tensors({**_by_path(paths, weights), "embed/table": table}, step=step)
                 recorder.log_tensors(_by_path(paths, gradients), kind="gradients", step=step)
                 recorder.log_tensors(_by_path(paths, updates), kind="updates", step=step)
-                with recording.measuring("activations", step) as activations:
+                with session.tensors.measuring("activations", step) as activations:
                     for path, output in zip(paths[:-1], outputs[1:], strict=False):
                         activations.add_outputs(path, [output], "relu")
             if step % EPOCH == 0:
@@ -94,16 +96,18 @@ def train(log_dir, rate=0.1, first_number=0, eventful=False):
                     recorder.log_scalars({"loss": score}, step=step, split="validation")
                 recorder.log_epoch({"loss": np.mean(in_epoch)}, step=step)
                 recorder.log_epoch({"loss": np.mean(scores)}, step=step, split="validation")
-                recording.mark(marks.EpochEnd(step, step // EPOCH - 1))
+                session.writer.mark(marks.EpochEnd(step, step // EPOCH - 1))
         if eventful:
             around = slice(SPIKE - 16, SPIKE + 8)
             steps = tuple(range(1, STEPS + 1))[around]
             evidence = (steps, tuple(losses[around]), tuple(paths), tuple(norms[around]))
-            recording.mark(marks.Spike(SPIKE, "loss", losses[SPIKE - 1], losses[SPIKE - 2], *evidence, 3, 9))
-            recording.mark(marks.Skipped(SKIPPED))
-            recording.mark(marks.Gap(*GAP, "the disk was full"))
-            recording.mark(marks.Cost(STEPS + 1, 0.0125, 3.5))
-            recording.label("mae", "The value that the step returned; no metric is behind it.")
+            session.writer.mark(
+                marks.Spike(SPIKE, "loss", losses[SPIKE - 1], losses[SPIKE - 2], *evidence, 3, 9)
+            )
+            session.writer.mark(marks.Skipped(SKIPPED))
+            session.writer.mark(marks.Gap(*GAP, "the disk was full"))
+            session.writer.mark(marks.Cost(STEPS + 1, 0.0125, 3.5))
+            session.notes.label("mae", "The value that the step returned; no metric is behind it.")
             recorder.log_scalars({"loss": losses[-1]}, step=STEPS + 1)
     return losses
 
@@ -124,7 +128,7 @@ def write_resumed(log_dir):
 def write_odd(log_dir):
     """Names that look like markup and formulas, values that are not finite, and a kind that is missing."""
     with lv.Recorder(log_dir) as recorder:
-        active.current().missing(["gradients"], "the step bypasses the optimizer", warn=False)
+        active.current().notes.missing(["gradients"], "the step bypasses the optimizer", warn=False)
         for step, value in enumerate([1.0, np.nan, np.inf, 2.0]):
             recorder.log_scalars({"=" + ODD_NAME: value}, step=step)
             tensors = {"w": np.arange(4.0) * value, "empty": np.empty(0), "same": np.ones(9)}

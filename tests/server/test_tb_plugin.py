@@ -22,7 +22,14 @@ print(*sys.modules)
 """
     modules = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert "tb_layerview._server.tb_plugin" in modules
-    assert not modules & {"tb_layerview._runs", "tb_layerview._record", "keras", "tensorflow", "torch", "jax"}
+    assert not modules & {
+        "tb_layerview._runs",
+        "tb_layerview._recorder",
+        "keras",
+        "tensorflow",
+        "torch",
+        "jax",
+    }
 
 
 def test_only_the_run_that_the_tab_starts_with_is_read_unasked(tmp_path):

@@ -3,8 +3,8 @@ import pytest
 from playwright.sync_api import expect
 
 import tb_layerview as lv
-from tb_layerview._record.sampling.arguments import check_block
-from tb_layerview._record.sampling.sampler import sampler_of
+from tb_layerview._samplers.arguments import check_block
+from tb_layerview._samplers.sampler import sampler_of
 from tests.chains import correlated, worst
 from tests.server.asking import ask
 from tests.serving import LOADERS, eventually, tensorboard
@@ -28,7 +28,7 @@ def write(root):
             rec.log_draws({MARKUP: MU[:, span], "dense/kernel": KERNEL[:, span]}, stats, warmup=warmup)
     with lv.Recorder(root / "thinned") as rec:
         block = check_block({"wide": correlated((10, 8, 20_000))}, None)
-        sampler_of(rec._recording).append(block, every=5)
+        sampler_of(rec._session).append(block, every=5)
 
 
 def loaded(board):

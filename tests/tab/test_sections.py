@@ -6,7 +6,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import tb_layerview as lv
-from tb_layerview._core.series import KINDS
+from tb_layerview._core.kinds import KINDS
 from tests.server import logs
 
 pytestmark = pytest.mark.slow

@@ -3,7 +3,7 @@ import pytest
 from playwright.sync_api import expect
 from tensorboard.compat.proto import summary_pb2
 
-from tb_layerview._events import standard
+from tb_layerview._events import summaries
 from tests.serving import eventually, tensorboard
 from tests.tab.driving import Tab
 
@@ -18,7 +18,7 @@ def test_a_stock_log_opens_its_usual_tab_and_draws_in_every_way_once_layers_is_c
     value.histo.bucket_limit.extend(edges[1:])
     value.histo.bucket.extend(counts)
     records = [
-        standard.frame_value(value, step) + standard.frame_scalars({"loss": 1}, step) for step in range(3)
+        summaries.frame_value(value, step) + summaries.frame_scalars({"loss": 1}, step) for step in range(3)
     ]
     (tmp_path / "events.out.tfevents.1.stock").write_bytes(b"".join(records))
 

@@ -78,10 +78,10 @@ def test_a_layer_whose_outputs_are_huge_but_finite_is_not_blamed(tmp_path):
     [NonFinite(6, "trap", "forward"), NonFinite(6, None, "loss"), NonFinite(6, "second", "backward", True)],
     ids=lambda mark: mark.phase,
 )
-def test_the_first_non_finite_value_is_placed_despite_clipping(tmp_path, capsys, expected, compiled):
+def test_the_first_non_finite_value_is_placed_despite_clipping(tmp_path, caplog, expected, compiled):
     assert train_into(tmp_path, expected.phase, compiled=compiled) == [expected]
     assert lv.read_run(tmp_path).histograms("first/weight").steps.tolist() == [0, 4, 6, 7]
-    assert "step 6" in capsys.readouterr().out
+    assert "step 6" in caplog.text
 
 
 def test_a_healthy_run_has_none(tmp_path):

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tb_layerview._core import marks, paths, series
+from tb_layerview._core.kinds import KINDS
 from tb_layerview._core.marks import Note
-from tb_layerview._core.series import KINDS, ScalarKey, Series, SeriesKey
+from tb_layerview._core.series import ScalarKey, Series, SeriesKey
 from tb_layerview._core.table import Table
 from tb_layerview._runs.part import DistributionReader, Part
 from tb_layerview._runs.stock import buckets, epochs, keras_model, tags

@@ -13,12 +13,12 @@ from tb_layerview.keras import _internals
 from tb_layerview.keras._taps import Applied
 
 Around = Callable[[Callable[[], Any], Any], tuple[Any, dict[str, Any]]]
-"""Runs a step, given with the region it is traced in, and returns its outputs and our extras."""
+"""Runs a step, given with the region it is traced in, and returns its outputs and our auxiliary outputs."""
 
 StepFunction = Callable[[Any, Any], tuple[Any, dict[str, Any], Any]]
-"""From a state and one batch to the step's outputs, our extras and the next state."""
+"""From a state and one batch to the step's outputs, our auxiliary outputs and the next state."""
 
-OUTPUTS, EXTRAS = "layerview_outputs", "layerview_extras"
+OUTPUTS, AUX = "layerview_outputs", "layerview_aux"
 
 
 class Summaries:
@@ -123,6 +123,6 @@ def remade(model: Any, mode: str, attributes: Mapping[str, Any]) -> Any:
 
 
 def unbundled(outputs: Any) -> tuple[Any, dict[str, Any]]:
-    if isinstance(outputs, dict) and EXTRAS in outputs:
-        return outputs[OUTPUTS], outputs[EXTRAS]
+    if isinstance(outputs, dict) and AUX in outputs:
+        return outputs[OUTPUTS], outputs[AUX]
     return outputs, {}

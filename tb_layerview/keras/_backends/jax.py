@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tb_layerview._arrays.jax_adapter import ADAPTER
+from tb_layerview._measuring.jax_adapter import ADAPTER
 from tb_layerview.keras import _internals
 from tb_layerview.keras._backends import base
 
@@ -44,8 +44,8 @@ class Jax(base.Backend):
                     after.append(following)
                     return outputs
 
-                outputs, extras = around(run, tracers[0]._trace if tracers else None)
-                return {base.OUTPUTS: outputs, base.EXTRAS: extras}, after[0]
+                outputs, aux = around(run, tracers[0]._trace if tracers else None)
+                return {base.OUTPUTS: outputs, base.AUX: aux}, after[0]
 
             overrides[f"{mode}_step"] = tapped
         made = None if around or model.steps_per_execution > 1 else original

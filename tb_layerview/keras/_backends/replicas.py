@@ -40,8 +40,8 @@ def function(model: Any, mode: str, step: Callable[[Any], Any], around: base.Aro
             # A metric is known by the tensor that it returned, which the reduction replaces.
             return returned[0]
 
-        _, extras = around(run, None if tf.executing_eagerly() else tf.compat.v1.get_default_graph())
-        return reduced[0], extras, None
+        _, aux = around(run, None if tf.executing_eagerly() else tf.compat.v1.get_default_graph())
+        return reduced[0], aux, None
 
     compiled = tf.function(tapped, autograph=False, reduce_retracing=True, jit_compile=model.jit_compile)
     return lambda state, batch: (tapped if model.run_eagerly else compiled)(batch)

@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tb_layerview._arrays.tensorflow_adapter import summed_rows
-from tb_layerview._record.guard import attempt
+from tb_layerview._core.guard import attempt
+from tb_layerview._measuring.tensorflow_adapter import summed_rows
 from tb_layerview.keras import _internals
 from tb_layerview.keras._backends import base, replicas
 from tb_layerview.keras._backends.summaries import Summaries
@@ -40,8 +40,8 @@ class TensorFlow(base.Backend):
 
             def tapped(data: Any) -> Any:
                 region = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-                outputs, extras = around(lambda: step(data), region)
-                return {base.OUTPUTS: outputs, base.EXTRAS: extras}
+                outputs, aux = around(lambda: step(data), region)
+                return {base.OUTPUTS: outputs, base.AUX: aux}
 
             overrides[f"{mode}_step"] = tapped
         function = base.remade(model, mode, {**overrides, "steps_per_execution": 1}) if around else original

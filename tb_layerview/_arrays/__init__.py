@@ -1,1 +1,0 @@
-"""One adapter for each array library, loaded only once the user has imported that library."""

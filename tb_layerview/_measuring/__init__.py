@@ -1,0 +1,1 @@
+"""From tensors to histograms. A library's adapter is loaded only once the user has imported it."""

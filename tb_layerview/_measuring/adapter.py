@@ -1,0 +1,74 @@
+"""What recording needs from an array library, here for NumPy and plain Python numbers."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tb_layerview._core.pieces import HostPiece, Piece
+
+
+class OnDevice(NamedTuple):
+    """A copy of a small tensor, which has not been waited for."""
+
+    tensor: Any
+
+
+Held = NDArray[Any] | OnDevice
+"""A value that its owner can no longer change."""
+
+
+def is_real(dtype: np.dtype[Any]) -> bool:
+    """Booleans, integers and floats, including those of ml_dtypes such as bfloat16."""
+    return dtype.kind in "biuf" or (dtype.type.__module__ == "ml_dtypes" and "complex" not in dtype.name)
+
+
+class Adapter:
+    def owns(self, value: Any) -> bool:
+        return isinstance(value, (np.ndarray, np.generic, numbers.Real))
+
+    def is_real(self, value: Any) -> bool:
+        return is_real(self.to_numpy(value).dtype)
+
+    def is_traced(self, value: Any) -> bool:
+        """Whether the value is a placeholder in a function that is being compiled."""
+        return False
+
+    def is_spread(self, value: Any) -> bool:
+        """Whether other processes hold some elements. `pieces` then gives this one's share."""
+        return False
+
+    def to_numpy(self, value: Any) -> NDArray[Any]:
+        """The dense value on the host; a view where that is possible."""
+        array = np.asarray(value)
+        return (
+            array.astype(np.float64) if array.dtype == object and isinstance(value, numbers.Real) else array
+        )
+
+    def hold(self, value: Any) -> Held:
+        """Keeps a small value for later, without waiting for its device."""
+        return self.to_numpy(value).copy()
+
+    def is_ready(self, value: Any) -> bool:
+        """Whether it is known that reading the value would not wait."""
+        return False
+
+    def fetch(self, values: Sequence[Any]) -> list[NDArray[Any]]:
+        """Small values on the host, in as few transfers as the library allows."""
+        return [self.to_numpy(value) for value in values]
+
+    def pieces(self, value: Any) -> list[Piece]:
+        """Every element once, left where it lives."""
+        return [HostPiece(self.to_numpy(value))]
+
+    def native(self, value: Any) -> Any:
+        """Something with comparison, arithmetic and indexing operators, where the value lives."""
+        return self.to_numpy(value)
+
+    def count_true(self, flags: Any, axes: tuple[int, ...]) -> NDArray[np.int64]:
+        """Sums over `axes` the result of comparing a `native` value."""
+        return np.asarray(flags.sum(axes), np.int64)

@@ -1,0 +1,61 @@
+"""Finds the adapter for a value, without importing a library that the user has not."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tb_layerview._core.pieces import Piece
+from tb_layerview._measuring.adapter import Adapter
+
+NUMPY = Adapter()
+_LIBRARIES = ("torch", "jax", "tensorflow")
+_by_type: dict[type, Adapter] = {}
+
+
+def unwrap(value: Any) -> Any:
+    """The backend's tensor behind a Keras variable; any other value as it is."""
+    variable = getattr(sys.modules.get("keras"), "Variable", None)
+    return value.value if variable is not None and isinstance(value, variable) else value
+
+
+def adapter_for(value: Any) -> Adapter | None:
+    """None if the value is no array or number."""
+    if adapter := _by_type.get(type(value)):
+        return adapter
+    if NUMPY.owns(value):
+        return _by_type.setdefault(type(value), NUMPY)
+    if isinstance(value, (dict, list, str)) or value is None:
+        return None
+    for library in _LIBRARIES:
+        if sys.modules.get(library) is not None:
+            found: Adapter = importlib.import_module(f"{__package__}.{library}_adapter").ADAPTER
+            if found.owns(value):
+                return _by_type.setdefault(type(value), found)
+    return None
+
+
+def adapter_of(value: Any) -> Adapter:
+    """For a value that is known to be an array, or something that NumPy can convert."""
+    return adapter_for(value) or NUMPY
+
+
+def is_spread(value: Any) -> bool:
+    return adapter_of(value).is_spread(value)
+
+
+def fetch(values: Sequence[Any]) -> list[NDArray[Any]]:
+    """Small values of any libraries on the host, in few transfers."""
+    found: dict[int, NDArray[Any]] = {}
+    for adapter in dict.fromkeys(map(adapter_of, values)):
+        own = [i for i, value in enumerate(values) if adapter_of(value) is adapter]
+        found.update(zip(own, adapter.fetch([values[i] for i in own]), strict=True))
+    return [found[i] for i in range(len(values))]
+
+
+def pieces_of(*values: Any) -> list[Piece]:
+    return [piece for value in values for piece in adapter_of(value).pieces(value)]

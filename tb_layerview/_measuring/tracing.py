@@ -1,0 +1,50 @@
+"""Finds the library that is tracing a function on this thread, if any."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+_JAX = f"{__package__}.jax_tracing"
+_TENSORFLOW = f"{__package__}.tensorflow_tracing"
+
+
+class Tracer(Protocol):
+    """Adds host calls to the function being traced. The host gets NumPy arrays."""
+
+    def is_tracing(self) -> bool: ...
+
+    def forbidding_function(self) -> Any:
+        """The function being traced if its compiler allows no host calls, else None."""
+
+    def operand(self, value: Any) -> Any:
+        """`value` as one dense tensor."""
+
+    def call(self, host: Callable[..., None], operands: Sequence[Any]) -> Any:
+        """Returns what the user must run for the call to happen, if anything."""
+
+    def ask(self, host: Callable[..., bool], operands: Sequence[Any]) -> Any:
+        """Returns the answer as a boolean tensor."""
+
+    def skip(self) -> Any:
+        """What `call` returns, without the call."""
+
+    def constant(self, answer: bool) -> Any:
+        """What `ask` returns, without the call."""
+
+
+def current() -> Tracer | None:
+    for library, module in (("jax", _JAX), ("tensorflow", _TENSORFLOW)):
+        if sys.modules.get(library) is not None:
+            tracer: Tracer = importlib.import_module(module).TRACER
+            if tracer.is_tracing():
+                return tracer
+    return None
+
+
+def await_host_calls() -> None:
+    """Waits for the host calls of functions that JAX has dispatched and not yet run."""
+    if module := sys.modules.get(_JAX):
+        module.TRACER.await_host_calls()

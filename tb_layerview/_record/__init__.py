@@ -1,1 +1,0 @@
-"""The recorder, its schedule, its background writer, and the stack of active recorders."""

@@ -1,0 +1,1 @@
+"""`Recorder`, the stack of active sessions, and logging from compiled code."""

@@ -1,0 +1,76 @@
+"""`due`, `log_scalars` and `log_tensors`: logging to whichever recorder is active when they run."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeVar
+
+from tb_layerview._core.kinds import KINDS
+from tb_layerview._core.limits import check_name
+from tb_layerview._core.series import check_choice
+from tb_layerview._measuring import tracing, trees
+from tb_layerview._recorder import active, recorder, traced_calls
+from tb_layerview._session import arguments
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def untraced(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Keeps AutoGraph from rewriting `function`, and torch.compile from tracing it."""
+
+    disabled: Callable[_P, _R] | None = None
+
+    @functools.wraps(function)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        nonlocal disabled
+        # Also when nothing is being traced: after a graph break, each new frame would be.
+        if disabled is None and "torch._dynamo" in sys.modules:
+            disabled = sys.modules["torch"].compiler.disable(function)
+        return (disabled or function)(*args, **kwargs)
+
+    # What tf.autograph.experimental.do_not_convert sets; TensorFlow may not be installed.
+    wrapper.autograph_info__ = None  # type: ignore[attr-defined]
+    return wrapper
+
+
+@untraced
+def due(step: Any = None) -> Any:
+    """Whether the active recorder wants a snapshot at this step; false if there is none.
+
+    In a traced function this is a boolean tensor, for `if` under AutoGraph or `lax.cond` in JAX.
+    """
+    if tracer := tracing.current():
+        return traced_calls.due(tracer, step)
+    session = active.current()
+    return session is not None and session.schedule.due(recorder.step_of(session, step))
+
+
+@untraced
+def log_scalars(values: Mapping[str, Any], *, step: Any = None, split: str = "train") -> Any:
+    """`Recorder.log_scalars` on the recorder that is active when this runs, if any.
+
+    It works in traced functions too. In TF1 graph mode it returns the op to run.
+    """
+    if tracer := tracing.current():
+        named = arguments.name_scalars(values)
+        return traced_calls.log(tracer, {"scalars": named}, step, check_name(split, "split"))
+    if session := active.current():
+        recorder.log_scalars(session, values, step, split, "batch")
+    return None
+
+
+@untraced
+def log_tensors(tree: Any, *, kind: str = "weights", step: Any = None, split: str = "train") -> Any:
+    """`Recorder.log_tensors` on the recorder that is active when this runs, if any.
+
+    It works in traced functions too. In TF1 graph mode it returns the op to run.
+    """
+    if tracer := tracing.current():
+        check_choice(kind, KINDS, "kind")
+        return traced_calls.log(tracer, {kind: trees.flatten(tree)}, step, check_name(split, "split"))
+    if session := active.current():
+        recorder.log_tensors(session, tree, kind, step, split)
+    return None

@@ -1,0 +1,194 @@
+"""The public recorder, for any training loop."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from tb_layerview._core.errors import ArgumentTypeError, LayerViewError
+from tb_layerview._core.kinds import KINDS
+from tb_layerview._core.limits import check_name
+from tb_layerview._core.series import check_choice
+from tb_layerview._events.storage import locate
+from tb_layerview._measuring import tracing, trees
+from tb_layerview._measuring.dispatch import adapter_of
+from tb_layerview._media import embeddings, pixels
+from tb_layerview._media.gallery import gallery_of
+from tb_layerview._recorder import active, stalled_step
+from tb_layerview._samplers.arguments import check_block
+from tb_layerview._samplers.sampler import Sampler, sampler_of
+from tb_layerview._session import arguments, frequency, resuming, workers
+from tb_layerview._session.schedule import Schedule
+from tb_layerview._session.session import Session
+from tb_layerview._writing.segment import check_writable
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class Recorder:
+    """Writes one run to `log_dir`. It is safe to call from several threads.
+
+    Args:
+        log_dir: A directory, or an fsspec URL such as "s3://bucket/run1".
+        histogram_freq: When `due` is true: "auto", "100 steps", "30 seconds", "5 minutes",
+            or 0 or None for never.
+        overhead: The share of wall time that "auto" snapshots may take.
+        config: Settings to keep with the run.
+        resume: "always" continues the newest run in `log_dir`. "never" starts a new one, and so
+            does "auto" without `initial_step`.
+        initial_step: The step to start or continue from.
+        write_images: Whether logged weights are also pictured.
+    """
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str],
+        histogram_freq: str | int | None = "auto",
+        overhead: float = 0.02,
+        config: Mapping[str, Any] | None = None,
+        resume: str = "auto",
+        initial_step: int | None = None,
+        write_images: bool = False,
+    ) -> None:
+        location = locate(log_dir)
+        schedule = Schedule(frequency.parse(histogram_freq, epochs=False), arguments.check_overhead(overhead))
+        settings = arguments.check_config(config)
+        request = resuming.Request.of(resume, initial_step)
+        images = arguments.check_flag(write_images, "write_images")
+        if workers.is_chief():
+            check_writable(location)
+        self._session = Session(location, resuming.decide(location, request), schedule, settings)
+        if images:
+            self._session.tensors.picture = gallery_of(self._session).weight
+
+    def __enter__(self) -> Self:
+        tracing.await_host_calls()
+        active.push(self._open())
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def step(self) -> int:
+        """What `step=None` stands for. It starts at the run's first step."""
+        return self._session.step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        tracing.await_host_calls()
+        self._session.step = arguments.check_step(step)
+
+    def due(self, step: int | None = None) -> bool:
+        """Whether the schedule wants a snapshot at this step; always the same for the same step."""
+        return self._session.schedule.due(step_of(self._session, step))
+
+    def log_scalars(
+        self, values: Mapping[str, Any], *, step: int | None = None, split: str = "train"
+    ) -> None:
+        """Records values of one batch, without waiting for their device."""
+        log_scalars(self._open(), values, step, split, "batch")
+
+    def log_epoch(self, values: Mapping[str, Any], *, step: int | None = None, split: str = "train") -> None:
+        """Records values of a whole epoch, or of a whole pass over a split."""
+        log_scalars(self._open(), values, step, split, "epoch")
+
+    def log_tensors(
+        self, tree: Any, *, kind: str = "weights", step: int | None = None, split: str = "train"
+    ) -> None:
+        """Records a histogram of each tensor in nested mappings, sequences or a pytree."""
+        log_tensors(self._open(), tree, kind, step, split)
+
+    def log_images(self, images: Mapping[str, Any], *, step: int | None = None, split: str = "train") -> None:
+        """Writes images for the Images tab: by name an image, a batch, a Matplotlib figure, or a list.
+
+        Channels may be first or last. Floats run from 0 to 1 and integers from 0 to 255; values
+        beyond that widen the scale.
+        """
+        session = self._open()
+        where = step_of(session, step), check_name(split, "split")
+        gallery_of(session).images(pixels.named_images(images), *where)
+
+    def log_embeddings(
+        self,
+        name: str,
+        vectors: Any,
+        labels: Any = None,
+        images: Any = None,
+        *,
+        step: int | None = None,
+        split: str = "train",
+    ) -> None:
+        """Writes vectors [points, dimensions] for the Projector tab.
+
+        `labels` has one for each point, or is a mapping of such columns. `images` are the points'
+        thumbnails, in any form that `log_images` takes.
+        """
+        session = self._open()
+        where = step_of(session, step), check_name(split, "split")
+        gallery_of(session).embedding(embeddings.embedding_of(name, vectors, labels, images), *where)
+
+    def log_draws(
+        self, draws: Mapping[str, Any], stats: Mapping[str, Any] | None = None, warmup: bool = False
+    ) -> None:
+        """Appends draws of any sampler, as arrays [chain, draw, ...] by parameter.
+
+        `stats` holds arrays [chain, draw]. The tab and the findings know "diverging", "energy",
+        "acceptance", "step_size", "log_prob" and "tree_depth". Diagnostics leave `warmup` out.
+        """
+        block, warmup = check_block(draws, stats), arguments.check_flag(warmup, "warmup")
+        sampler_of(self._open()).append(block, warmup=warmup)
+
+    def flush(self) -> None:
+        """Returns once everything logged so far is written, or the storage has failed."""
+        tracing.await_host_calls()
+        if self._session.has_extension(Sampler):
+            sampler_of(self._session).catch_up()
+        self._session.flush()
+
+    def close(self) -> None:
+        """Flushes and ends the run. Closing twice is harmless."""
+        try:
+            with self._session.guard("Cannot log from a compiled function"):
+                tracing.await_host_calls()
+            self._session.close()
+        finally:
+            active.remove(self._session)
+
+    def _open(self) -> Session:
+        if self._session.closed:
+            raise LayerViewError(
+                f"The recorder of {self._session.log_dir} is closed. To add to its run, open another "
+                'with resume="always".'
+            )
+        return self._session
+
+
+def step_of(session: Session, step: object) -> int:
+    return session.step if step is None else arguments.check_step(step)
+
+
+def log_scalars(session: Session, values: object, step: object, split: object, view: str) -> None:
+    """Checks a user's arguments and records them."""
+    held, at = arguments.hold_scalars(values), step_of(session, step)
+    session.scalars.add_users(held, at, check_name(split, "split"), view)
+    if split == "train" and view == "batch":
+        session.first_batch_is(at)
+        stalled_step.count(session, held, at)
+
+
+def log_tensors(session: Session, tree: object, kind: object, step: object, split: object) -> None:
+    """Checks a user's arguments and records them."""
+    checked = check_choice(kind, KINDS, "kind"), step_of(session, step), check_name(split, "split")
+    tensors = trees.flatten(tree)
+    for path, value in tensors.items():
+        if adapter_of(value).is_traced(value):
+            raise ArgumentTypeError(
+                f"The entry {path!r} is being traced and has no value yet. Inside compiled code, call "
+                "tb_layerview.log_tensors instead of the recorder's method."
+            )
+    session.tensors.add(tensors, *checked)
+    if split == "train":
+        stalled_step.count(session, (f"{path} ({kind})" for path in tensors), checked[1])

@@ -1,0 +1,245 @@
+"""The draws of one run: stored, diagnosed, and shown as layers where they have paths."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tb_layerview._core import draws, limits
+from tb_layerview._core.draws import Diagnosis, DrawKey, Draws
+from tb_layerview._core.errors import ArgumentError
+from tb_layerview._core.kinds import WEIGHTS
+from tb_layerview._core.tree import Node
+from tb_layerview._events import draws as draw_records
+from tb_layerview._events import metadata
+from tb_layerview._runs.chains import Chains
+from tb_layerview._samplers.arguments import Block, storable
+from tb_layerview._samplers.history import History
+from tb_layerview._samplers.outbox import PARCEL_BYTES, Outbox
+from tb_layerview._samplers.pace import Pace
+from tb_layerview._session import resuming
+from tb_layerview._session.notes import Notes
+from tb_layerview._session.schedule import Schedule
+from tb_layerview._session.session import Session
+from tb_layerview._session.tensors import TensorLog
+from tb_layerview._writing.segment import SegmentWriter
+from tb_layerview._writing.writer import Rank
+
+HELD_VALUES = 2**25
+"""What the diagnostics of all parameters together keep in memory."""
+SNAPSHOT_SHARE = 0.005
+"""The most wall time for "auto" snapshots of draws, since the diagnostics need their share too."""
+
+_ENERGY = DrawKey("energy", True)
+_FEWEST_DRAWS = 4
+
+
+@dataclass(eq=False)
+class _Track:
+    chains: int
+    shape: tuple[int, ...]
+    traced: NDArray[np.int64]
+    step: int
+    history: History | None
+    diagnosed: int = 0
+
+
+class Sampler:
+    """Get it with `sampler_of`. Safe to call from several threads."""
+
+    def __init__(
+        self, writer: SegmentWriter, notes: Notes, tensors: TensorLog, schedule: Schedule, first_step: int
+    ) -> None:
+        self._writer, self._notes, self._tensors, self._schedule = writer, notes, tensors, schedule
+        self._first_step = first_step
+        self._lock = threading.RLock()
+        self._tracks: dict[DrawKey, _Track] = {}
+        self._outbox = Outbox(writer.submit)
+        self._pace = Pace()
+        self._can_diagnose = writer.writes
+        self.deferred: Callable[[], None] | None = None
+        """Appends draws that a tracer is holding back. It runs before anything else does."""
+
+    @property
+    def step(self) -> int:
+        """Of the latest draw."""
+        self.append_deferred()
+        return max((track.step for track in self._tracks.values()), default=self._first_step)
+
+    def append_deferred(self) -> None:
+        with self._lock:
+            deferred, self.deferred = self.deferred, None
+            if deferred:
+                deferred()
+
+    def _check(self, block: Block) -> None:
+        """Raises unless the arrays can be appended to what the run holds."""
+        for key, array in block.items():
+            track = self._tracks.get(key)
+            if track and (track.chains, track.shape) != (len(array), array.shape[2:]):
+                raise ArgumentError(
+                    f"{key.name!r} has {len(array)} chains of shape {array.shape[2:]}, but its earlier "
+                    f"draws in this run have {track.chains} of shape {track.shape}. Arrays are "
+                    "[chain, draw, ...]; give another sampler a run of its own."
+                )
+        if len(self._tracks.keys() | block.keys()) > limits.MAX_SCALAR_NAMES:
+            raise ArgumentError(f"A run holds draws of at most {limits.MAX_SCALAR_NAMES:,} names.")
+
+    def append(self, block: Block, *, warmup: bool = False, every: int = 1) -> None:
+        """`every` is how many of the sampler's draws each of these stands for."""
+        with self._lock:
+            self.append_deferred()
+            self._check(block)
+            block = {key: array for key, array in block.items() if array.size}
+            with self._notes.guard("Cannot record some draws"):
+                for key, array in block.items():
+                    if key not in self._tracks:
+                        self._open(key, len(array), array.shape[2:])
+                for key, array in block.items():
+                    self._append(key, array, warmup, every)
+                self._snapshots(block, every)
+            if not warmup and self._pace.due(self._length()):
+                self.diagnose()
+
+    def widen(self, parameters: Mapping[str, NDArray[Any]]) -> None:
+        """Gives a resumed run's diagnostics all elements, as [draw, ...]; the log has only some."""
+        with self._lock:
+            for name, array in parameters.items():
+                track = self._tracks.get(DrawKey(name))
+                if track and track.history and track.history.seen == len(array):
+                    track.history = History(math.prod(track.shape), track.traced)
+                    values = storable(array).reshape(len(array), track.chains, -1).swapaxes(0, 1)
+                    track.history.extend(values, track.step, self._room)
+
+    def catch_up(self) -> None:
+        """Brings the diagnostics up to date, if their budget allows."""
+        self.append_deferred()
+        if self._pace.affordable(self._length()):
+            self.diagnose()
+
+    def diagnose(self) -> None:
+        """Brings the diagnostics up to date."""
+        with self._lock:
+            self.append_deferred()
+            stale = [
+                (key, track, track.history)
+                for key, track in self._tracks.items()
+                if track.history and track.history.seen >= max(track.diagnosed + 1, _FEWEST_DRAWS)
+            ]
+            if not stale or not self._can_diagnose:
+                return
+            try:
+                from tb_layerview._samplers import convergence
+            except ImportError as error:
+                self._can_diagnose = False
+                self._notes.add(f"R-hat and ESS need arviz-stats, the extra 'mcmc' ({error}).")
+                return
+            found: list[Diagnosis] = []
+            with self._pace.working(self._length()):
+                for key, track, history in stale:
+                    track.diagnosed = history.seen
+                    with self._notes.guard("Cannot work out the diagnostics", key.name):
+                        found.append(
+                            convergence.of_energy(history)
+                            if key.is_stat
+                            else convergence.of_parameter(key.name, history)
+                        )
+            self._writer.submit(
+                lambda sink: sink.record(metadata.DIAGNOSTICS, draw_records.encode_diagnoses(found)),
+                500 * len(found),
+                Rank.SCALAR,
+            )
+
+    def close(self) -> None:
+        self.diagnose()
+        # The draws in memory go with the run, even if the user keeps its recorder.
+        self._tracks.clear()
+
+    @property
+    def _room(self) -> int:
+        return HELD_VALUES // max(len(self._tracks), 4)
+
+    def _length(self) -> int:
+        return max((track.history.seen for track in self._tracks.values() if track.history), default=0)
+
+    def _open(self, key: DrawKey, chains: int, shape: tuple[int, ...]) -> None:
+        size = math.prod(shape)
+        traced = draws.traced_elements(size, chains)
+        history = History(size, traced) if not key.is_stat or key == _ENERGY else None
+        self._tracks[key] = _Track(chains, shape, traced, self._first_step, history)
+        if len(traced) < size:
+            self._notes.add(
+                f"Draws of {key.name} are stored for {len(traced)} of its {size:,} elements, evenly spaced."
+            )
+        if _is_layered(key):
+            self._tensors.describe([Node(key.name, "weight", params=size, shape=shape)])
+            if chains > 1:
+                self._notes.add(f"A histogram of a draw holds the values of all {chains} chains.")
+
+    def _append(self, key: DrawKey, array: NDArray[Any], warmup: bool, every: int) -> None:
+        track, values = self._tracks[key], storable(array).reshape(*array.shape[:2], -1)
+        most = max(PARCEL_BYTES // (8 * track.chains * len(track.traced)), 1)
+        for first in range(0, values.shape[1], most):
+            traced = values[:, first : first + most].take(track.traced, axis=2)
+            count = traced.shape[1]
+            steps = np.arange(track.step + every, track.step + every * count + 1, every, dtype=np.int64)
+            track.step += every * count
+            self._outbox.put(key, Draws(steps, np.full(count, warmup), traced, track.shape, track.traced))
+        if track.history and not warmup and self._can_diagnose:
+            track.history.spacing = max(track.history.spacing, every)
+            track.history.extend(values, track.step, self._room)
+
+    def _snapshots(self, block: Block, every: int) -> None:
+        layered = {key.name: array for key, array in block.items() if _is_layered(key)}
+        if not layered:
+            return
+        name, array = next(iter(layered.items()))
+        step = self._tracks[DrawKey(name)].step - every * array.shape[1]
+        schedule = self._schedule
+        for i in range(array.shape[1]):
+            first, step = step + 1, step + every
+            doubles = (first - 1).bit_length() < step.bit_length()
+            if schedule.frequency.unit == "auto" and not doubles and schedule.share > SNAPSHOT_SHARE:
+                continue
+            if schedule.due(step, first):
+                self._tensors.add({path: a[:, i] for path, a in layered.items()}, WEIGHTS, step)
+
+    def recall(self, chains: Chains) -> None:
+        """Takes up the stored draws of the run that is continued."""
+        for key in [*map(DrawKey, chains.names), *(DrawKey(name, True) for name in chains.stat_names)]:
+            stored = chains.draws(key)
+            stored = stored.select(stored.steps <= self._first_step)
+            if not len(stored):
+                continue
+            track = self._tracks[key] = _Track(
+                stored.chains, stored.shape, stored.elements, self._first_step, None
+            )
+            if not key.is_stat or key == _ENERGY:
+                sampled = stored.sampled()
+                track.history = History(stored.size, stored.elements, only_traced=len(sampled) > 0)
+                if len(sampled):
+                    track.history.extend(sampled.values, self._first_step, self._room, stored.elements)
+                    track.history.spacing = int(np.diff(sampled.steps[-2:]).max(initial=1))
+
+
+def sampler_of(session: Session) -> Sampler:
+    def make() -> Sampler:
+        start = session.start
+        sampler = Sampler(session.writer, session.notes, session.tensors, session.schedule, start.step)
+        session.before_close.append(sampler.close)
+        if start.continues:
+            with session.guard("Cannot read the earlier draws"):
+                sampler.recall(resuming.read_log(session.log_dir, start.segment).chains)
+        return sampler
+
+    return session.extension(Sampler, make)
+
+
+def _is_layered(key: DrawKey) -> bool:
+    return "/" in key.name and not key.is_stat

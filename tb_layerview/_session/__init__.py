@@ -1,0 +1,1 @@
+"""One open run: its step, its resume, its workers, its schedule and its notes."""

@@ -1,0 +1,138 @@
+"""The scalars of one run: their roles, and their way from a device to the writer."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tb_layerview._core import limits, scalar_roles
+from tb_layerview._core.errors import ArgumentError
+from tb_layerview._core.guard import Guard
+from tb_layerview._core.locks import ProcessLock
+from tb_layerview._core.scalar_roles import ScalarRole
+from tb_layerview._events.manifest import Manifest
+from tb_layerview._measuring.adapter import Held, OnDevice
+from tb_layerview._measuring.dispatch import adapter_of, fetch
+from tb_layerview._writing.points import Row
+from tb_layerview._writing.segment import SegmentWriter
+
+_LONGEST_WAIT = 1.0
+"""Seconds that values stay on a device for a transfer that is made anyway."""
+
+
+class _Waiting(NamedTuple):
+    step: int
+    wall_time: float
+    split: str
+    view: str
+    values: dict[str, float | Held]
+
+
+class ScalarLog:
+    """Values are read on a caller's thread: the writer's would not wait for the training's stream."""
+
+    def __init__(self, writer: SegmentWriter, guard: Guard) -> None:
+        self.roles: dict[str, ScalarRole] = {}
+        self.models: set[str] = set()
+        """The paths of the named models, which a user's scalar may start with."""
+        self.users_names: set[str] = set()
+        """What the user logs for training batches. These win over ours of the same name."""
+        self._writer, self._guard = writer, guard
+        self._lock = ProcessLock()
+        self._waiting: list[_Waiting] = []
+        self._losses: tuple[int, dict[str, float]] = (-1, {})
+
+    def declare(self, roles: Mapping[str, ScalarRole]) -> None:
+        """The first role that a name is given stays."""
+        with self._lock:
+            if fresh := {name: role for name, role in roles.items() if name not in self.roles}:
+                if len(self.roles) + len(fresh) > limits.MAX_SCALAR_NAMES:
+                    raise ArgumentError(f"A run holds at most {limits.MAX_SCALAR_NAMES:,} scalar names.")
+                self.roles.update(fresh)
+                self._writer.declare(Manifest(scalar_roles=fresh))
+
+    def declare_by_name(self, names: Mapping[str, object]) -> None:
+        if not self.roles.keys() >= names.keys():
+            self.declare({n: scalar_roles.from_name(n, self.models) for n in names if n not in self.roles})
+
+    def add(
+        self, values: Mapping[str, float | Held], step: int, split: str = "train", view: str = "batch"
+    ) -> None:
+        """`values` must not be changed afterwards."""
+        if not values:
+            return
+        self.declare_by_name(values)
+        now = time.time()
+        with self._lock:
+            if self._waiting and (self._is_ready() or now - self._waiting[0].wall_time > _LONGEST_WAIT):
+                self.flush()
+            self._waiting.append(_Waiting(step, now, split, view, dict(values)))
+            if len(self._waiting) == 1 and not self._on_device():
+                self._write_waiting()
+
+    def add_users(self, values: Mapping[str, float | Held], step: int, split: str, view: str) -> None:
+        self.add(values, step, split, view)
+        if split == "train" and view == "batch":
+            self.users_names.update(values)
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def losses(self, step: int) -> dict[str, float]:
+        """The training losses of the latest step that has any, if that is `step`."""
+        self.flush()
+        return self._losses[1] if self._losses[0] == step else {}
+
+    def fetch_along(self, tensor: Any) -> NDArray[Any]:
+        """`tensor` on the host. The values that wait cross in the same transfer."""
+        with self._lock:
+            return self._fetch([tensor])[0]
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._waiting:
+                with self._guard("Cannot read some scalars"):
+                    self._fetch([])
+
+    def _on_device(self) -> list[tuple[dict[str, Any], str]]:
+        rows = self._waiting
+        return [(row.values, n) for row in rows for n, x in row.values.items() if type(x) is OnDevice]
+
+    def _is_ready(self) -> bool:
+        tensors = (values[name].tensor for values, name in self._on_device())
+        return all(adapter_of(tensor).is_ready(tensor) for tensor in tensors)
+
+    def _fetch(self, others: list[Any]) -> list[NDArray[Any]]:
+        places = self._on_device()
+        try:
+            arrays = fetch([*(values[name].tensor for values, name in places), *others])
+            for (values, name), array in zip(places, arrays, strict=False):
+                values[name] = array
+        finally:
+            self._write_waiting()
+        return arrays[len(places) :]
+
+    def _write_waiting(self) -> None:
+        """What could not be fetched is left out."""
+        waiting, self._waiting = self._waiting, []
+        for step, wall_time, split, view, held in waiting:
+            values = {name: x for name, x in held.items() if not isinstance(x, OnDevice)}
+            if split == "train" and view == "batch":
+                self._keep_losses(step, values)
+            self._writer.scalars(Row(step, wall_time, split, view, values))
+
+    def _keep_losses(self, step: int, values: Mapping[str, float | NDArray[Any]]) -> None:
+        if losses := {n: mean_of(x) for n, x in values.items() if self.roles[n].is_training_loss}:
+            self._losses = step, {**self._losses[1], **losses} if self._losses[0] == step else losses
+
+
+def mean_of(value: float | NDArray[Any]) -> float:
+    if type(value) is float:
+        return value
+    with np.errstate(all="ignore"):
+        return float(np.mean(value, dtype=np.float64))

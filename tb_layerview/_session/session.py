@@ -1,0 +1,127 @@
+"""One open run. It puts its parts together, hands them out, and closes them in order."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from tb_layerview._core import marks, messages
+from tb_layerview._core.guard import Guard
+from tb_layerview._core.locks import ProcessLock
+from tb_layerview._core.version import VERSION
+from tb_layerview._events.manifest import Manifest
+from tb_layerview._events.storage import Location
+from tb_layerview._measuring import drift
+from tb_layerview._session import exits, workers
+from tb_layerview._session.notes import Notes
+from tb_layerview._session.resuming import Start
+from tb_layerview._session.scalars import ScalarLog
+from tb_layerview._session.schedule import Schedule
+from tb_layerview._session.tensors import TensorLog
+from tb_layerview._session.worker_group import WorkerGroup
+from tb_layerview._writing.segment import SegmentWriter
+
+_LIBRARIES = ("keras", "tensorflow", "jax", "torch", "numpy")
+_T = TypeVar("_T")
+_lock = ProcessLock()
+
+
+class Session:
+    def __init__(
+        self, log_dir: Location, start: Start, schedule: Schedule, config: Mapping[str, Any]
+    ) -> None:
+        job = workers.job()
+        self.log_dir = log_dir
+        self.start = start
+        self.step = start.step
+        self.schedule = schedule
+        self.notes: Notes = Notes(lambda mark: self.writer.mark(mark), lambda: self.step)
+        self.group = WorkerGroup(job, lambda reason: self.notes.warn(reason, "workers")) if job else None
+        self.writer: SegmentWriter = SegmentWriter(
+            log_dir, start.segment, self.guard, lambda: self.step, writes=job is None or job.rank == 0
+        )
+        self.scalars = ScalarLog(self.writer, self.guard)
+        self.tensors = TensorLog(self.writer, schedule, self.guard, self.group, drift.Origins(start.origins))
+        self.closed = False
+        self.before_close: list[Callable[[], None]] = []
+        """Called in order by `close`, while writing is still possible."""
+        self._extensions: dict[type, Any] = {}
+        self._pid = os.getpid()
+
+        if self.group:
+            self.step, schedule.agree = self.group.first_step(start.step), self.group.agree
+            self.start = replace(start, step=self.step)
+            self.notes.add(
+                f"The job has {self.group.size} workers. Sharded tensors are merged from all of them; "
+                "activations and the values of a batch are the first worker's alone."
+            )
+        self.writer.open(Manifest(start.step if start.supersedes else None, config, _versions()))
+        self._announce()
+        # The writer's thread holds the guard, and through it this object, until all is written.
+        exits.close_at_exit(self)
+
+    @property
+    def guard(self) -> Guard:
+        return self.notes.guard
+
+    def extension(self, cls: type[_T], make: Callable[[], _T]) -> _T:
+        """The run's one `cls`, made when it is first asked for. Layers above keep their state so."""
+        with _lock:
+            if cls not in self._extensions:
+                self._extensions[cls] = make()
+            found: _T = self._extensions[cls]
+            return found
+
+    def has_extension(self, cls: type) -> bool:
+        return cls in self._extensions
+
+    def restart(self, start: Start) -> None:
+        """Makes this segment continue from elsewhere, for a caller that learns of it late."""
+        # The step is written first: under its new name, the old one would supersede the run.
+        self.writer.declare(Manifest(start.step))
+        self.writer.rename(start.segment)
+        self.start, self.step = start, start.step
+        self.tensors.origins = drift.Origins(start.origins)
+        self._announce()
+
+    def first_batch_is(self, step: int) -> None:
+        """A loop that was restored from a checkpoint may start before the end of its log."""
+        if self.start.assumed:
+            before = step < self.start.step
+            self.start = replace(
+                self.start, step=max(step - 1, 0) if before else self.start.step, assumed=False
+            )
+            if before:
+                self.writer.declare(Manifest(self.start.step))
+
+    def flush(self) -> None:
+        if not self.closed:
+            self.scalars.flush()
+            self.writer.flush()
+
+    def close(self) -> None:
+        if self.closed or self._pid != os.getpid():
+            return
+        if self.group and sys.exc_info()[1]:
+            self.group.leave()  # The other workers are elsewhere, and must not delay the error.
+        while self.before_close:
+            with self.guard("Cannot record the end of the run"):
+                self.before_close.pop(0)()
+        if self.group:
+            self.group.leave()
+        self.scalars.flush()
+        self.closed = True
+        self.writer.mark(marks.Closed(self.step))
+        self.writer.flush(closing=True)
+
+    def _announce(self) -> None:
+        if self.writer.writes and self.start.message:
+            messages.log(self.start.message)
+
+
+def _versions() -> dict[str, str]:
+    loaded = {n: str(getattr(sys.modules[n], "__version__", "")) for n in _LIBRARIES if sys.modules.get(n)}
+    return {"tb-layerview": VERSION, **loaded}

@@ -1,0 +1,64 @@
+"""The histograms of one run: measured on the caller's thread, charged to the budget, and queued."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from tb_layerview._core.guard import Guard
+from tb_layerview._core.histogram import Histogram
+from tb_layerview._core.kinds import WEIGHTS
+from tb_layerview._core.tree import Node
+from tb_layerview._measuring import drift
+from tb_layerview._measuring.dispatch import is_spread
+from tb_layerview._measuring.measure import Measurements
+from tb_layerview._session.schedule import Schedule
+from tb_layerview._session.worker_group import WorkerGroup
+from tb_layerview._writing.segment import SegmentWriter
+
+
+class TensorLog:
+    def __init__(
+        self,
+        writer: SegmentWriter,
+        schedule: Schedule,
+        guard: Guard,
+        group: WorkerGroup | None,
+        origins: drift.Origins,
+    ) -> None:
+        self.origins = origins
+        self.picture: Callable[[str, Any, int, str], None] | None = None
+        """With `write_images`, it is called with the path, value, step and split of each weight."""
+        self._writer, self._schedule, self._guard, self._group = writer, schedule, guard, group
+
+    def describe(self, nodes: Iterable[Node]) -> None:
+        self._writer.declarations.describe(nodes)
+
+    def add(self, values: Mapping[str, Any], kind: str, step: int, split: str = "train") -> None:
+        """Summarizes the tensors, which are by path, before it returns."""
+        self._writer.declarations.numbers(values, kind, split)  # A limit raises before anything is measured.
+        with self.measuring(kind, step, split) as measurements:
+            for path, value in values.items():
+                with measurements.reading(path):
+                    measurements.add(path, value)
+            if self.picture and kind == WEIGHTS and self._writer.writes:
+                for path, value in values.items():
+                    with self._guard("Cannot picture the weights", path):
+                        if not is_spread(value):
+                            self.picture(path, value, step, split)
+
+    @contextlib.contextmanager
+    def measuring(self, kind: str, step: int, split: str = "train") -> Iterator[Measurements]:
+        """Records the tensors that the block adds. It is timed as a snapshot."""
+        origins = self.origins if kind == WEIGHTS and split == "train" else None
+        with self._schedule.timed():
+            measurements = Measurements(kind, self._guard, self._group, origins, writes=self._writer.writes)
+            yield measurements
+            self.add_histograms(measurements.histograms(), kind, step, split)
+
+    def add_histograms(
+        self, histograms: Mapping[str, Histogram], kind: str, step: int, split: str = "train"
+    ) -> None:
+        if histograms:
+            self._writer.histograms(histograms, kind, step, split, self.origins.take_fresh())

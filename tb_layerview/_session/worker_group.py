@@ -1,0 +1,141 @@
+"""The sessions that the workers of one job have open together.
+
+They talk through the job's key-value store, never through its collectives: a worker that fails or
+does not take part then costs the others a bounded wait, and cannot hang or disorder training.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+import os
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import TypeVar
+
+from tb_layerview._core.guard import attempt, cause_of
+from tb_layerview._session import workers
+
+PATIENCE = 120.0
+"""Seconds. Well under the ten minutes after which NCCL gives up on a worker."""
+
+_T = TypeVar("_T")
+_serial = itertools.count()
+
+
+class _GoneError(Exception):
+    """Another worker will not answer."""
+
+
+class WorkerGroup:
+    """The first worker, the chief, decides and merges. It waits only for shards."""
+
+    def __init__(self, job: workers.Job, complain: Callable[[str], None]) -> None:
+        self.rank, self.size = job.rank, job.size
+        self._store = job.store
+        self._complain = complain
+        self._prefix = f"layerview.{next(_serial)}."
+        self._rounds: Counter[str] = Counter()
+        self._decided = -1
+        self._due: deque[int] = deque(maxlen=64)
+        self._pid: int | None = os.getpid()
+
+    @property
+    def together(self) -> bool:
+        return self._pid == os.getpid()
+
+    def first_step(self, own: int) -> int:
+        """The chief's, since only the chief need see the log that is resumed."""
+        if self.rank == 0:
+            self._try(lambda: self._store.put(self._prefix + "start", str(own).encode()))
+            return own
+        found = self._try(lambda: self._await("start", 0, int))
+        return own if found is None else found
+
+    def agree(self, step: int, own: bool) -> bool:
+        """The chief's decision on a snapshot at `step`, for steps that rise."""
+
+        def read(data: bytes) -> bool | None:
+            self._decided, *due = json.loads(data)
+            self._due.extend(due)
+            return True if self._decided >= step else None
+
+        if self.rank == 0:
+            self._due.extend([step] * own)
+            self._try(lambda: self._store.put(self._prefix + "due", json.dumps([step, *self._due]).encode()))
+            return own
+        if self._decided < step:
+            self._try(lambda: self._await("due", 0, read))
+        return step in self._due
+
+    def gather(self, topic: str, message: bytes) -> list[bytes] | None:
+        """For the chief, every worker's message by rank. None for the others, and after a failure."""
+        key = self._round(topic)
+        if self.rank:
+            self._try(lambda: self._send(f"{key}.{self.rank}", message, 0))
+            return None
+        return self._try(lambda: [message, *(self._take(f"{key}.{r}", r) for r in range(1, self.size))])
+
+    def broadcast(self, topic: str, message: bytes) -> bytes | None:
+        """The chief's message, or None after a failure."""
+        key = self._round(topic)
+        if self.rank:
+            return self._try(lambda: self._take(f"{key}.{self.rank}", 0))
+        for rank in range(1, self.size):
+            self._try(functools.partial(self._store.put, f"{self._prefix}{key}.{rank}", message))
+        return message if self.together else None
+
+    def leave(self) -> None:
+        """Tells the others not to wait for this worker again."""
+        if self.together:
+            self._pid = None
+            with attempt():  # The store ends with the process that hosts it.
+                self._store.put(f"{self._prefix}gone.{self.rank}", b"1")
+
+    def _round(self, topic: str) -> str:
+        self._rounds[topic] += 1
+        return f"{topic}.{self._rounds[topic]}"
+
+    def _try(self, action: Callable[[], _T]) -> _T | None:
+        if not self.together:
+            return None
+        with attempt() as outcome:
+            return action()
+        self.leave()
+        # A chief that has finished is no fault, and its own warning covers one that has given up.
+        if outcome.error and (self.rank == 0 or isinstance(outcome.error, TimeoutError)):
+            cause = outcome.error if isinstance(outcome.error, _GoneError) else cause_of(outcome.error)
+            self._complain(
+                f"The workers no longer record together ({cause}), so sharded tensors are left out. "
+                "Every worker must open the same recorders and log the same sharded tensors."
+            )
+        return None
+
+    def _send(self, key: str, message: bytes, rank: int) -> None:
+        if self._is_gone(rank):
+            raise _GoneError(f"worker {rank} has stopped recording")
+        self._store.put(self._prefix + key, message)
+
+    def _take(self, key: str, rank: int) -> bytes:
+        message = self._await(key, rank, bytes)
+        self._store.delete(self._prefix + key)
+        return message
+
+    def _await(self, key: str, rank: int, read: Callable[[bytes], _T | None]) -> _T:
+        deadline, pause, gone = time.monotonic() + PATIENCE, 1e-4, False
+        while True:
+            data = self._store.get(self._prefix + key)
+            if data is not None and (found := read(data)) is not None:
+                return found
+            if gone:
+                raise _GoneError(f"worker {rank} has stopped recording")
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"worker {rank} did not answer in {PATIENCE:g} seconds")
+            time.sleep(pause)
+            pause = min(1.5 * pause, 0.02)
+            gone = pause > 5e-3 and self._is_gone(rank)
+
+    def _is_gone(self, rank: int) -> bool:
+        return self._store.get(f"{self._prefix}gone.{rank}") is not None

@@ -1,0 +1,47 @@
+"""What a segment's manifest has declared so far, so that each layer and series is written once."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+
+from tb_layerview._core import limits
+from tb_layerview._core.errors import ArgumentError
+from tb_layerview._core.locks import ProcessLock
+from tb_layerview._core.series import SeriesKey
+from tb_layerview._core.tree import Node
+from tb_layerview._events.manifest import Manifest
+
+
+class Declarations:
+    def __init__(self, declare: Callable[[Manifest], None]) -> None:
+        self._declare = declare
+        self._lock = ProcessLock()
+        self._series: dict[SeriesKey, int] = {}
+        self._nodes: dict[str, Node] = {}
+
+    def describe(self, nodes: Iterable[Node]) -> None:
+        """Declares layers and weights in model order, or updates what is known of them."""
+        with self._lock:
+            if fresh := tuple(node for node in nodes if node.path and self._nodes.get(node.path) != node):
+                for node in fresh:
+                    limits.check_name(node.path, "The path")
+                self._nodes.update((node.path, node) for node in fresh)
+                self._declare(Manifest(nodes=fresh))
+
+    def numbers(self, paths: Iterable[str], kind: str, split: str) -> list[int]:
+        """The number of each path's series. New ones are declared."""
+        keys = [SeriesKey(path, kind, split) for path in paths]
+        with self._lock:
+            if fresh := tuple(key for key in keys if key not in self._series):
+                for key in fresh:
+                    limits.check_name(key.path, "The path")
+                first = len(self._series)
+                if first + len(fresh) > limits.MAX_SERIES:
+                    raise ArgumentError(
+                        f"A run holds at most {limits.MAX_SERIES:,} series of histograms, and "
+                        f"{fresh[-1].path!r} would be one too many. Keep steps out of names."
+                    )
+                self._series.update(zip(fresh, itertools.count(first)))
+                self._declare(Manifest(first_series=first, series=fresh))
+            return [self._series[key] for key in keys]

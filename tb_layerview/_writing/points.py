@@ -1,0 +1,48 @@
+"""Scalar points on their way to the writer."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tb_layerview._core.series import ScalarKey, Series
+
+
+class Row(NamedTuple):
+    """The scalars of one step."""
+
+    step: int
+    wall_time: float
+    split: str
+    view: str
+    values: Mapping[str, float | NDArray[Any]]
+
+
+def columns(rows: Iterable[Row]) -> dict[ScalarKey, Series]:
+    """A vector becomes name/0, name/1, ..."""
+    groups: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for step, wall_time, split, view, values in rows:
+        group = groups[split, view]
+        for name, value in values.items():
+            if type(value) is float:
+                group[name] += (step, value, wall_time)
+                continue
+            for part, number in expand(name, value):
+                group[part] += (step, number, wall_time)
+    chunk = {}
+    for (split, view), group in groups.items():
+        for name, flat in group.items():
+            steps, numbers, times = np.array(flat, np.float64).reshape(-1, 3).T
+            chunk[ScalarKey(name, split, view)] = Series(steps.astype(np.int64), numbers, times)
+    return chunk
+
+
+def expand(name: str, value: Any) -> list[tuple[str, float]]:
+    array = np.asarray(value, np.float64)
+    if array.size == 1:
+        return [(name, array.item())]
+    return [("/".join([name, *map(str, index)]), float(x)) for index, x in np.ndenumerate(array)]

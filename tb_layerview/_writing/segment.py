@@ -1,0 +1,126 @@
+"""One segment being written: what is handed in here is queued as its records."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tb_layerview._core import marks
+from tb_layerview._core.errors import StorageError
+from tb_layerview._core.guard import Guard, attempt, cause_of
+from tb_layerview._core.histogram import Histogram
+from tb_layerview._events import manifest, metadata, origins
+from tb_layerview._events import marks as mark_records
+from tb_layerview._events.manifest import Manifest
+from tb_layerview._events.metadata import SegmentName
+from tb_layerview._events.storage import Location
+from tb_layerview._writing.declarations import Declarations
+from tb_layerview._writing.points import Row
+from tb_layerview._writing.sink import Sink
+from tb_layerview._writing.snapshots import Snapshot
+from tb_layerview._writing.writer import Job, Rank, Writer
+
+
+def check_writable(log_dir: Location) -> None:
+    """A directory that cannot be written is an error at the start, and only then."""
+    directory = log_dir / metadata.DIRECTORY
+    with attempt() as outcome:
+        directory.make_directory()
+        (directory / ".writable").write(b"1")
+        if directory.appendable:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove((directory / ".writable").path)
+    if outcome.error:
+        raise StorageError(
+            f"Cannot write to the log_dir {log_dir} ({cause_of(outcome.error)})."
+        ) from outcome.error
+
+
+class SegmentWriter:
+    def __init__(
+        self, log_dir: Location, name: SegmentName, guard: Guard, step: Callable[[], int], *, writes: bool
+    ) -> None:
+        """`step` gives the run's step, by which a gap is marked."""
+        self.writes = writes
+        """False on all workers of a distributed job but the first; they write nothing."""
+        self.declarations = Declarations(self.declare)
+        self._log_dir = log_dir
+        self._directory = log_dir / metadata.DIRECTORY / str(name)
+        self._queue = Writer(Sink(self._directory), guard)
+        self._step = step
+        self._tables = itertools.count()
+        self._has_scalars = False
+
+    def open(self, first: Manifest) -> None:
+        """Makes the run visible, even if the process is killed at once."""
+        self.declare(first)
+        if self.writes:
+            with contextlib.suppress(OSError):  # The writer reports it, and tries again.
+                self._directory.make_directory()  # The next writer in this log_dir must see it.
+            if not self._log_dir.appendable:
+                self.flush()
+
+    def submit(self, job: Job, size: int = 0, rank: Rank = Rank.ESSENTIAL, *, urgent: bool = False) -> None:
+        """Has the writer's thread run `job`, which holds about `size` bytes until then."""
+        if self.writes:
+            self._queue.put(job, size, rank, self._step(), urgent=urgent)
+
+    def declare(self, addition: Manifest) -> None:
+        def write(sink: Sink) -> None:
+            for part in manifest.split(addition):
+                sink.record(metadata.MANIFEST, manifest.encode(part))
+
+        self.submit(write, urgent=addition.start is not None)
+
+    def mark(self, mark: marks.Mark) -> None:
+        rare = not isinstance(mark, (marks.Skipped, marks.Cost, marks.EpochStart, marks.EpochEnd))
+        self.submit(
+            lambda sink: sink.record(metadata.MARKS, mark_records.encode(mark)),
+            512,
+            Rank.ESSENTIAL if rare else Rank.SCALAR,
+            urgent=isinstance(mark, marks.NonFinite),
+        )
+
+    def scalars(self, row: Row) -> None:
+        if self.writes:
+            first, self._has_scalars = not self._has_scalars, True
+            vectors = sum(getattr(x, "nbytes", 0) for x in row.values.values() if type(x) is not float)
+            self._queue.put(row, 200 + 100 * len(row.values) + vectors, Rank.SCALAR, row.step, urgent=first)
+
+    def histograms(
+        self,
+        histograms: Mapping[str, Histogram],
+        kind: str,
+        step: int,
+        split: str = "train",
+        drift_origins: Mapping[str, NDArray[Any]] | None = None,
+    ) -> None:
+        if not histograms or not self.writes:
+            return
+        numbers = self.declarations.numbers(histograms, kind, split)
+        table = next(self._tables)
+        if drift_origins:
+            self.submit(functools.partial(self._write_origins, table, drift_origins))
+        snapshot = Snapshot(table, step, time.time(), dict(zip(numbers, histograms.values(), strict=True)))
+        self._queue.put(snapshot.write, snapshot.nbytes, Rank.SNAPSHOT, step, urgent=table == 0)
+
+    def rename(self, name: SegmentName) -> None:
+        directory = self._log_dir / metadata.DIRECTORY / str(name)
+        if directory != self._directory:
+            self.submit(lambda sink: sink.move(directory))
+        self.flush()
+        self._directory = directory
+
+    def flush(self, *, closing: bool = False) -> None:
+        self._queue.flush(closing=closing)
+
+    def _write_origins(self, table: int, samples: Mapping[str, Any], sink: Sink) -> None:
+        for name, content in origins.files(table, samples):
+            sink.file(self._directory / name, content)

@@ -1,0 +1,114 @@
+"""AuxOutputs: the tensors that leave a tapped step beside its own outputs, and what each one is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+M = TypeVar("M")
+
+
+class BatchValue(NamedTuple):
+    """A metric's result over this batch alone; `key` picks from a result that is a dict."""
+
+    name: str
+    metric: int
+    key: str | None
+
+
+class RunningOnly(NamedTuple):
+    """A log value whose metric cannot be repeated on one batch."""
+
+    name: str
+
+
+class MetricState(NamedTuple):
+    metric: int
+    position: int
+
+
+class AddsUp(NamedTuple):
+    metric: int
+
+
+class HeldLoss(NamedTuple):
+    """The loss and the size of its batch."""
+
+    name: str
+
+
+class LearningRate(NamedTuple):
+    name: str
+
+
+class Squares(NamedTuple):
+    """Each gradient's sum of squares, by the layer that owns its weight."""
+
+    layers: tuple[str, ...]
+    scaled: bool
+
+
+class FirstNonFinite(NamedTuple):
+    """An index into the layers, in the order they finished, or -1."""
+
+    layers: tuple[str, ...]
+
+
+class Gradient(NamedTuple):
+    """Of a sparse gradient, only the rows that it has."""
+
+    path: str
+
+
+class Activation(NamedTuple):
+    path: str
+    call: int
+    output: int
+    is_mask: bool
+
+
+class Logged(NamedTuple):
+    """From `log_scalars` or `log_tensors` in the step. Without a name, the entry's step."""
+
+    entry: int
+    kind: str
+    split: str
+    name: str | None
+
+
+class Unreachable(NamedTuple):
+    """Something that ran inside control flow."""
+
+    kind: str
+    path: str | None
+
+
+class Legend:
+    """Compiled functions return only tensors under plain keys; this remembers the keys' meanings."""
+
+    def __init__(self) -> None:
+        self._keys: dict[tuple[type, Any], str] = {}
+        self._meanings: dict[str, Any] = {}
+
+    def keyed(self, aux: list[tuple[Any, Any]]) -> dict[str, Any]:
+        keyed = {}
+        for meaning, tensor in aux:
+            identity = (type(meaning), meaning)
+            if identity not in self._keys:
+                self._keys[identity] = f"{len(self._keys):07d}"
+                self._meanings[self._keys[identity]] = meaning
+            keyed[self._keys[identity]] = tensor
+        return keyed
+
+    def explained(self, keyed: Mapping[str, Any]) -> AuxOutputs:
+        return AuxOutputs([(self._meanings[key], tensor) for key, tensor in keyed.items()])
+
+
+class AuxOutputs:
+    def __init__(self, entries: list[tuple[Any, Any]]) -> None:
+        self._by_type: dict[type, list[tuple[Any, Any]]] = {}
+        for entry in entries:
+            self._by_type.setdefault(type(entry[0]), []).append(entry)
+
+    def of(self, meaning: type[M]) -> Iterator[tuple[M, Any]]:
+        return iter(self._by_type.get(meaning, ()))

@@ -1,0 +1,110 @@
+"""Frequencies, and the schedule on a fake clock."""
+
+import re
+
+import pytest
+
+from tb_layerview import LayerViewError
+from tb_layerview._session import frequency
+from tb_layerview._session.schedule import Schedule
+
+
+@pytest.mark.parametrize(
+    ("spellings", "meaning"),
+    [
+        (["auto", " AUTO "], ("auto", 0)),
+        (["epoch", "1 epoch", "Epochs", 1, True], ("epochs", 1)),
+        (["2 epochs", "2epoch", 2, 2.0], ("epochs", 2)),
+        (["100 steps", "100steps", "100 Step"], ("steps", 100)),
+        (["30 seconds", "30SECOND", "0.5 minutes"], ("seconds", 30)),
+        (["5 minutes", "5minute"], ("seconds", 300)),
+        ([0, None, False, "0 steps"], ("never", 0)),
+    ],
+)
+def test_frequencies_are_read_in_any_spelling(spellings, meaning):
+    assert {frequency.parse(spelling, epochs=True) for spelling in spellings} == {meaning}
+
+
+@pytest.mark.parametrize("value", ["", "often", "1.5 steps", "-3 steps", -1, 0.5, float("nan"), [1], b"auto"])
+def test_a_wrong_frequency_is_refused_with_the_valid_forms(value):
+    with pytest.raises(LayerViewError, match=r"Valid forms: .*'100 steps'"):
+        frequency.parse(value, epochs=True)
+
+
+def test_a_doubtful_unit_gets_its_spellings_offered():
+    with pytest.raises(ValueError, match=re.escape("Did you mean '10 steps' or '10 seconds'?")):
+        frequency.parse("10s", epochs=True)
+
+
+class Loop:
+    def __init__(self, spelling, overhead=0.02):
+        self.now = 0.0
+        self.schedule = Schedule(frequency.parse(spelling, epochs=True), overhead, lambda: self.now)
+
+    def run(self, steps, step_time, cost=lambda step: 0.0):
+        taken = []
+        for step in steps:
+            self.now += step_time
+            if self.schedule.due(step):
+                taken.append(step)
+                self.now += cost(step)
+                self.schedule.charge(cost(step))
+        return taken
+
+
+def test_steps_fall_on_multiples():
+    assert Loop("100 steps").run(range(1, 351), 1) == [100, 200, 300]
+
+
+def test_an_execution_of_several_steps_is_due_if_it_holds_a_multiple():
+    schedule = Loop("10 steps").schedule
+    assert [last for last in range(8, 49, 8) if schedule.due(last, last - 7)] == [16, 24, 32, 40]
+
+
+def test_seconds_start_at_once_and_then_follow_the_clock():
+    assert Loop("30 seconds").run(range(1, 30), 4) == [1, 9, 17, 25]
+
+
+def test_epochs_are_due_after_their_multiples_and_never_by_step():
+    loop = Loop("2 epochs")
+    assert [epoch + 1 for epoch in range(5) if loop.schedule.due_after_epoch(epoch)] == [2, 4]
+    assert loop.run(range(10), 1) == []
+
+
+def test_never_is_never():
+    assert Loop(None).run(range(10), 1) == []
+
+
+def test_auto_starts_dense_however_dear_snapshots_are():
+    assert Loop("auto").run(range(1, 100), 0.01, lambda _: 5.0) == [1, 2, 4, 8, 16, 32, 64]
+
+
+@pytest.mark.parametrize("overhead", [0.01, 0.02, 0.1])
+def test_auto_uses_its_budget_and_keeps_to_it(overhead):
+    loop = Loop("auto", overhead)
+    taken = loop.run(range(1, 20_000), 0.01, lambda _: 0.1)
+    assert overhead / 3 < loop.schedule.share <= overhead * 1.02
+    assert all(step % 64 == 0 for step in taken if step >= 64)
+
+
+def test_auto_thins_a_million_steps_to_about_two_thousand_snapshots():
+    assert 1_500 < len(Loop("auto").run(range(1, 1_000_001), 0.1, lambda _: 1e-5)) < 2_500
+
+
+def test_one_slow_snapshot_does_not_thin_out_the_rest_of_the_run():
+    steady = Loop("auto").run(range(1, 8_000), 0.1, lambda _: 0.01)
+    jolted = Loop("auto").run(range(1, 8_000), 0.1, lambda step: 3.0 if step == 64 else 0.01)
+    assert [s for s in jolted if s > 4_096] == [s for s in steady if s > 4_096]
+
+
+def test_auto_starts_at_once_in_a_resumed_run():
+    taken = Loop("auto").run(range(5_001, 6_000), 0.1, lambda _: 0.01)
+    assert taken[0] == 5_001
+    assert len(taken) > 10
+
+
+@pytest.mark.parametrize("spelling", ["auto", "3 seconds", "7 steps"])
+def test_the_same_step_always_gets_the_same_answer(spelling):
+    loop = Loop(spelling)
+    taken = loop.run(range(1, 500), 0.1, lambda _: 0.01)
+    assert loop.run(range(1, 500), 100) == taken
