@@ -16,10 +16,10 @@ test: $(DEV) browser ## Every check and every test
 	$(MAKE) -j2 --keep-going test-rest $(BACKENDS:%=test-keras-%) lint
 
 test-rest: $(DEV)
-	KERAS_BACKEND=tensorflow $(PYTEST) --ignore=tests/keras
+	KERAS_BACKEND=tensorflow $(PYTEST) --ignore=tests/keras -k "not with_keras"
 
 $(BACKENDS:%=test-keras-%): test-keras-%: $(DEV)
-	KERAS_BACKEND=$* $(PYTEST) tests/keras
+	KERAS_BACKEND=$* $(PYTEST) tests/keras tests/contract -k "not with_watch"
 
 quick: $(DEV) ## The tests that need no framework, server or browser
 	$(PYTEST) -m "not slow" tests/core tests/events tests/recorder tests/samplers tests/runs tests/health tests/cli

@@ -32,6 +32,7 @@ EXTRAS["dev"] = sorted(
         "matplotlib",
         "moto[s3]",
         "mypy",
+        "peft",
         "playwright",
         "pytest",
         "pytest-timeout",

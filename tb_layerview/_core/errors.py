@@ -45,9 +45,12 @@ class UnknownNameError(LayerViewError, KeyError):
         return str(self.args[0])
 
 
-def unknown_name(what: str, name: object, known: Iterable[str], where: str = "") -> UnknownNameError:
-    """The error for a missing name, offering the nearest of the `known` ones."""
+def nearest(name: object, known: Iterable[str]) -> str:
+    """A sentence that offers the `known` names that are most like this one."""
     names = list(known)
     near = difflib.get_close_matches(str(name)[:200], names, n=3, cutoff=0.4) or names[:3]
-    offer = f"Nearest: {', '.join(map(repr, near))}." if near else "There are none."
-    return UnknownNameError(f"No {what} {name!r}{' ' if where else ''}{where}. {offer}")
+    return f"Nearest: {', '.join(map(repr, near))}." if near else "There are none."
+
+
+def unknown_name(what: str, name: object, known: Iterable[str], where: str = "") -> UnknownNameError:
+    return UnknownNameError(f"No {what} {name!r}{' ' if where else ''}{where}. {nearest(name, known)}")

@@ -57,7 +57,10 @@ class Iterations:
 
 @dataclass(frozen=True)
 class NonFinite:
-    """The first NaN or Inf of a run. `phase` is "forward", "loss", "backward" or "unknown"."""
+    """The first NaN or Inf of a run.
+
+    `phase` is "input" (inputs or targets), "forward", "loss", "backward", "update" or "unknown".
+    """
 
     step: int
     path: str | None
@@ -65,6 +68,11 @@ class NonFinite:
     inferred: bool = False
     epoch: int | None = None
     batch: int | None = None
+    operation: str | None = None
+    source: str | None = None
+    """As "file.py:line"."""
+    examples: tuple[int, ...] | None = None
+    """The rows of the batch that are affected, where only some are."""
 
 
 @dataclass(frozen=True)
@@ -134,10 +142,16 @@ Mark = (
 )
 
 
+_PHASES = {
+    "input": "in the batch's data",
+    "forward": "in the forward pass",
+    "backward": "in the backward pass",
+    "update": "in the update",
+}
+
+
 def describe_non_finite(mark: NonFinite) -> str:
-    where = {"forward": "in the forward pass", "backward": "in the backward pass"}.get(
-        mark.phase, "in the loss"
-    )
+    where = _PHASES.get(mark.phase, "in the loss")
     if mark.path is not None:
         where += f", {'inferred to be ' if mark.inferred else ''}at {mark.path or 'the model itself'}"
     return f"The first non-finite value appeared at step {mark.step:,}, {where}."

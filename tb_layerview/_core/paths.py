@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import fnmatch
+import functools
+import itertools
 import re
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tb_layerview._core.errors import ArgumentTypeError
+from tb_layerview._core.errors import ArgumentTypeError, nearest
 
 
 def join(parent: str, name: str) -> str:
@@ -51,12 +53,22 @@ def natural_key(path: str) -> list[list[tuple[str, int]]]:
     ]
 
 
+def common(paths: Iterable[str]) -> str:
+    """The deepest path that all of these lie within."""
+    levels = zip(*(path.split("/") for path in paths), strict=False)
+    return "/".join(names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
+
+
 @dataclass(frozen=True)
 class PathFilter:
-    """Globs on paths. A match covers everything below it, and `exclude` wins."""
+    """Globs on paths, with slashes or dots. A match covers everything below it, and `exclude` wins."""
 
     include: tuple[str, ...] | None = None
     exclude: tuple[str, ...] = ()
+    root: str = ""
+    """The model's own path, which a glob may leave out."""
+    wrappers: tuple[str, ...] = ()
+    """Names that the framework prints and paths lack, which a glob may have."""
 
     @classmethod
     def of(cls, include: object, exclude: object) -> PathFilter:
@@ -64,9 +76,32 @@ class PathFilter:
         return cls(_globs(include, "include"), _globs(exclude, "exclude") or ())
 
     def admits(self, path: str) -> bool:
-        if matches(path, self.exclude):
+        if self.exclude and self._matches(path, self.exclude):
             return False
-        return self.include is None or matches(path, self.include)
+        return self.include is None or self._matches(path, self.include)
+
+    def unmatched(self, known: Sequence[str]) -> list[str]:
+        """A message for each glob that matches none of the `known` paths."""
+        found = []
+        for argument, globs in (("include", self.include or ()), ("exclude", self.exclude)):
+            for glob in globs:
+                if not any(self._matches(path, (glob,)) for path in known):
+                    names = [path.replace("/", ".") if "." in glob else path for path in known if path]
+                    found.append(
+                        f"The pattern {glob!r} of {argument} matches no path. {nearest(glob, names)}"
+                    )
+        return found
+
+    def _matches(self, path: str, globs: tuple[str, ...]) -> bool:
+        return matches(path, _spellings(globs, self.root, self.wrappers))
+
+
+@functools.lru_cache(maxsize=64)
+def _spellings(globs: tuple[str, ...], root: str, wrappers: tuple[str, ...]) -> set[str]:
+    slashed = [glob.replace(".", "/") for glob in globs]
+    bare = ["/".join(part for part in glob.split("/") if part not in wrappers) for glob in slashed]
+    found = {*globs, *slashed, *bare} - {""}
+    return found | {join(root, glob) for glob in found}
 
 
 def matches(path: str, globs: Iterable[str]) -> bool:

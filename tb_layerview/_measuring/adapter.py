@@ -34,6 +34,10 @@ class Adapter:
     def is_real(self, value: Any) -> bool:
         return is_real(self.to_numpy(value).dtype)
 
+    def parts(self, value: Any) -> Any:
+        """The real and imaginary parts of a complex value, on a new last axis."""
+        return np.stack([value.real, value.imag], -1)
+
     def is_traced(self, value: Any) -> bool:
         """Whether the value is a placeholder in a function that is being compiled."""
         return False

@@ -44,6 +44,20 @@ def adapter_of(value: Any) -> Adapter:
     return adapter_for(value) or NUMPY
 
 
+def is_numeric(value: Any) -> bool:
+    adapter = adapter_for(value)
+    return adapter is not None and (_is_complex(value) or adapter.is_real(value))
+
+
+def as_real(value: Any) -> Any:
+    """Of a complex tensor, both parts side by side on a last axis, which keeps its norm."""
+    return adapter_of(value).parts(value) if _is_complex(value) else value
+
+
+def _is_complex(value: Any) -> bool:
+    return "complex" in str(getattr(value, "dtype", ""))
+
+
 def is_spread(value: Any) -> bool:
     return adapter_of(value).is_spread(value)
 

@@ -23,6 +23,9 @@ class JaxAdapter(Adapter):
         # A typed random key has a dtype of its own kind.
         return isinstance(value.dtype, np.dtype) and is_real(value.dtype)
 
+    def parts(self, value: Any) -> Any:
+        return jnp.stack([value.real, value.imag], -1)
+
     def is_traced(self, value: Any) -> bool:
         return isinstance(value, jax.core.Tracer)
 

@@ -47,9 +47,9 @@ class Measurements:
         """A fault in this block costs one tensor."""
         return self._guard(f"Cannot read the {self._kind}", path)
 
-    def add(self, path: str, value: Any, size: int = 0) -> None:
+    def add(self, path: str, value: Any, size: int = 0, *, scale: float = 1.0) -> None:
         """Zeros make up what `value` lacks of `size` elements, as for the rows of a sparse gradient."""
-        value = unwrap(value)
+        value = unwrap(value) if scale == 1 else unwrap(value) / scale
         if self._group and is_spread(value):
             self._spread[path] = value
         elif self._writes:
@@ -59,6 +59,11 @@ class Measurements:
             origins = self._origins
             moved = {"drift": origins.distance(path, drift.sample(pieces), stored)} if origins else {}
             self._measure(path, _Tensor(pieces, moved))
+
+    def add_difference(self, path: str, after: Any, before: Any) -> None:
+        if not is_spread(after):
+            after, before = adapter_of(after).native(after), adapter_of(before).native(before)
+        self.add(path, after - before)
 
     def add_outputs(
         self,

@@ -22,6 +22,9 @@ class TensorFlowAdapter(Adapter):
     def is_real(self, value: Any) -> bool:
         return bool(value.dtype.is_numpy_compatible) and is_real(np.dtype(value.dtype.as_numpy_dtype))
 
+    def parts(self, value: Any) -> Any:
+        return tf.stack([tf.math.real(value), tf.math.imag(value)], -1)
+
     def is_traced(self, value: Any) -> bool:
         if isinstance(value, tf.Variable):
             return not tf.executing_eagerly()

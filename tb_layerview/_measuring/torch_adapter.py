@@ -27,6 +27,9 @@ class TorchAdapter(Adapter):
     def is_real(self, value: Any) -> bool:
         return not value.is_complex() and not value.is_meta
 
+    def parts(self, value: Any) -> Any:
+        return torch.view_as_real(value.detach().resolve_conj())
+
     def is_spread(self, value: Any) -> bool:
         return _is_distributed(value) and not all(each.is_replicate() for each in value.placements)
 
@@ -78,6 +81,11 @@ class TorchAdapter(Adapter):
 
     def count_true(self, flags: Any, axes: tuple[int, ...]) -> NDArray[np.int64]:
         return np.asarray(self.to_numpy(flags.sum(axes) if axes else flags), np.int64)
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured, which any read of a tensor would break."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def own_share(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Turns what the taps collected into extras, at the end of the step and still inside it."""
+"""Turns what the taps collected into auxiliary outputs, at the end of the step and still inside it."""
 
 from __future__ import annotations
 
@@ -10,33 +10,34 @@ import keras
 from keras import ops
 
 from tb_layerview._core import paths
-from tb_layerview._measuring.dispatch import adapter_for
+from tb_layerview._core.kinds import ACTIVATIONS, GRADIENTS
+from tb_layerview._measuring.dispatch import as_real, is_numeric
 from tb_layerview._recorder.capture import Captured
+from tb_layerview._training.model_tree import ModelTree
 from tb_layerview.keras import _aux_outputs, _internals
 from tb_layerview.keras._backends.base import Backend
 from tb_layerview.keras._replay import flat_logs
 from tb_layerview.keras._taps import Taps
-from tb_layerview.keras._walk import Anatomy
 
 Entries = Iterator[tuple[Any, Any]]
 
 
 def numeric_outputs(outputs: Any) -> list[Any]:
-    """The tensors of real numbers among a layer's outputs."""
+    """The tensors of numbers among a layer's outputs."""
     leaves = [outputs] if ops.is_tensor(outputs) else keras.tree.flatten(outputs)
-    return [x for x in leaves if ops.is_tensor(x) and (adapter := adapter_for(x)) and adapter.is_real(x)]
-
-
-def is_loss(name: str) -> bool:
-    return "loss" in name.lower()
+    return [x for x in leaves if ops.is_tensor(x) and is_numeric(x)]
 
 
 class AuxCollector:
-    def __init__(self, taps: Taps, anatomy: Anatomy, backend: Backend, region: Any) -> None:
+    def __init__(self, taps: Taps, tree: ModelTree, backend: Backend, region: Any) -> None:
         self._taps = taps
-        self._anatomy = anatomy
+        self._tree = tree
         self._backend = backend
         self._region = region
+        self._model = tree.all_layers[tree.root]
+        self._flags: list[tuple[str, Any]] = []
+        self._flagged: Any = None
+        self._order: dict[str, int] = {}
 
     def reach(self, tensor: Any) -> Any:
         return self._backend.reach(tensor, self._region)
@@ -56,71 +57,65 @@ class AuxCollector:
                 yield _aux_outputs.HeldLoss(label), ops.stack(pair)
 
     def rates(self) -> Entries:
-        rates = {name: self.reach(rate) for applied in self._taps.applied for name, rate in applied.rates}
-        for name, rate in rates.items():
-            if rate is not None:
-                several = len(rates) > 1 or sum(o.built for o in self._taps.optimizers.values()) > 1
-                yield _aux_outputs.LearningRate(f"learning_rate/{name}" if several else "learning_rate"), rate
+        found = {
+            name: (self.reach(x), applied) for applied in self._taps.applied for name, x in applied.rates
+        }
+        several = len(found) > 1 or sum(o.built for o in self._taps.optimizers.values()) > 1
+        for name, (rate, applied) in found.items():
+            if rate is not None and several:
+                owners = (paths.parent(self._tree.path_of.get(id(v), "")) for v in applied.variables)
+                yield _aux_outputs.LearningRate(name, paths.common(owners)), rate
+            elif rate is not None:
+                yield _aux_outputs.LearningRate(), rate
 
     def gradients(self, *, full: bool) -> Entries:
         found: dict[str, tuple[Any, Any]] = {}
         for applied in self._taps.applied:
             for gradient, variable in zip(applied.gradients, applied.variables, strict=False):
-                path = self._anatomy.path_of.get(id(variable))
+                path = self._tree.path_of.get(id(variable))
                 if gradient is None or path is None or _internals.is_overwritten(variable):
                     continue
                 if (reached := self.reach(gradient)) is None:
-                    yield _aux_outputs.Unreachable("gradients", None), ops.zeros(())
+                    yield _aux_outputs.Unreachable(GRADIENTS, None), ops.zeros(())
                 else:
-                    found[path] = (self._backend.dense(reached), applied.scale)
+                    found[path] = (as_real(self._backend.dense(reached)), applied.scale)
         if not found:
             return
-        finished = {path: i for i, (path, _) in enumerate(self._taps.outputs)}
-        order = sorted(found, key=lambda path: finished.get(paths.parent(path), len(finished)))
-        scaled = any(scale is not None for _, scale in found.values())
-        squares = self._backend.squares([found[path][0] for path in order])
-        if scaled:
+        order = tuple(sorted(found, key=lambda path: self._order.get(paths.parent(path), len(self._order))))
+        norms = self._backend.norms(self._model, [found[path][0] for path in order])
+        if any(scale is not None for _, scale in found.values()):
             scales = [ops.ones(()) if found[path][1] is None else found[path][1] for path in order]
-            squares = squares / ops.square(ops.cast(ops.stack(scales), "float32"))
-        yield _aux_outputs.Squares(tuple(map(paths.parent, order)), scaled), squares
+            norms = ops.divide(ops.cast(norms, "float32"), ops.cast(ops.stack(scales), "float32"))
+        yield _aux_outputs.Norms(order, any(applied.skips for applied in self._taps.applied)), norms
         for path, (gradient, scale) in found.items() if full else ():
-            if path in self._anatomy.weights:
+            if path in self._tree.weights:
                 yield _aux_outputs.Gradient(path), gradient if scale is None else ops.divide(gradient, scale)
 
-    def first_non_finite(self, logs: Any, aux: Sequence[tuple[Any, Any]]) -> Entries:
-        """The layers' outputs are scanned only on a step whose loss or gradients went wrong."""
-        signs = [x for name, x in flat_logs(logs).items() if is_loss(name) and numeric_outputs(x)]
-        signs += [
-            x for meaning, x in aux if isinstance(meaning, (_aux_outputs.Squares, _aux_outputs.HeldLoss))
-        ]
-        if not (signs := [x for x in signs if ops.is_tensor(x)]):
-            return
-        healthy = self._backend.all_finite(signs)
-        if not self._backend.traces and healthy:
-            return
-        outputs = [
-            (path, self._backend.dense(reached))
-            for path, result in self._taps.outputs
-            for x in numeric_outputs(result)
-            if "float" in str(x.dtype) and (reached := self.reach(x)) is not None
-        ]
+    def flag(self, path: str, result: Any) -> None:
+        """Reduces a layer's outputs where they are made, so that none is kept alive for it."""
+        self._order.setdefault(path, len(self._order))
+        for output in numeric_outputs(result):
+            # A block returns the very tensor that its last layer did.
+            if "float" in str(output.dtype) and output is not self._flagged:
+                self._flagged = output
+                if (reached := self.reach(output)) is not None:
+                    flag = self._backend.finite_flag(self._model, self._backend.dense(reached))
+                    self._flags += [] if flag is None else [(path, flag)]
 
-        def scan() -> Any:
-            bad = ops.stack([ops.logical_not(ops.all(ops.isfinite(x))) for _, x in outputs])
-            return ops.cast(ops.where(ops.any(bad), ops.argmax(ops.cast(bad, "int32")), -1), "int32")
-
-        if outputs:
-            index = ops.cond(healthy, lambda: ops.convert_to_tensor(-1, "int32"), scan)
-            yield _aux_outputs.FirstNonFinite(tuple(path for path, _ in outputs)), index
+    def flags(self) -> Entries:
+        reached = [(path, x) for path, flag in self._flags if (x := self.reach(flag)) is not None]
+        if reached:
+            layers, flags = zip(*reached, strict=True)
+            yield _aux_outputs.Flags(layers), self._backend.stack(flags)
 
     def activations(self) -> Entries:
         calls = Counter[str]()
         for path, result in self._taps.outputs:
-            if path not in self._anatomy.layers:
+            if path not in self._tree.layers:
                 continue
             for i, output in enumerate(numeric_outputs(result)):
                 if (reached := self.reach(output)) is None:
-                    yield _aux_outputs.Unreachable("activations", path), ops.zeros(())
+                    yield _aux_outputs.Unreachable(ACTIVATIONS, path), ops.zeros(())
                     continue
                 yield _aux_outputs.Activation(path, calls[path], i, False), self._backend.dense(reached)
                 mask = _internals.mask_of(output)

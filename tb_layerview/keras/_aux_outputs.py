@@ -1,4 +1,4 @@
-"""AuxOutputs: the tensors that leave a tapped step beside its own outputs, and what each one is."""
+"""Auxiliary outputs: the tensors that leave a tapped step beside its own outputs, and what each one is."""
 
 from __future__ import annotations
 
@@ -38,18 +38,21 @@ class HeldLoss(NamedTuple):
 
 
 class LearningRate(NamedTuple):
-    name: str
+    """Both are as in the engine's `Rate`."""
+
+    optimizer: str = ""
+    model: str | None = None
 
 
-class Squares(NamedTuple):
-    """Each gradient's sum of squares, by the layer that owns its weight."""
+class Norms(NamedTuple):
+    """Of these weights' gradients. With `skips`, the optimizer leaves out a step where one is not finite."""
 
-    layers: tuple[str, ...]
-    scaled: bool
+    weights: tuple[str, ...]
+    skips: bool
 
 
-class FirstNonFinite(NamedTuple):
-    """An index into the layers, in the order they finished, or -1."""
+class Flags(NamedTuple):
+    """The engine's `FiniteFlags`."""
 
     layers: tuple[str, ...]
 

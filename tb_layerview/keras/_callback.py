@@ -17,11 +17,11 @@ from tb_layerview._writing.segment import check_writable
 from tb_layerview.keras import _backends
 from tb_layerview.keras._caller import Caller
 from tb_layerview.keras._embeddings import Embeddings
+from tb_layerview.keras._layers import check_model
 from tb_layerview.keras._observation import Observation
 from tb_layerview.keras._settings import Settings, parse_update_freq
 from tb_layerview.keras._step_override import StepOverride
 from tb_layerview.keras._stepper import Stepper
-from tb_layerview.keras._walk import check_model
 
 _Logs = Mapping[str, Any] | None
 _unfinished: set[Observation] = set()
@@ -46,7 +46,7 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
         histogram_freq: How often snapshots are taken: "auto", "epoch", "100 steps", "2 epochs",
             "30 seconds", "5 minutes", a number of epochs, or 0 or None for never.
         kinds: Any of "weights", "gradients", "updates" and "activations".
-        include: Globs on layer paths. A match covers everything below it.
+        include: Globs on layer paths, with slashes or dots. A match covers everything below it.
         exclude: Likewise; it wins over `include`.
         overhead: The share of wall time that "auto" snapshots may take.
         config: Settings to keep with the run, added to those found on the model.
@@ -170,7 +170,8 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
             # Not before the first batch: until then, other callbacks may restore a checkpoint.
             outermost, caller = self._outermost
             epoch = self._epoch if outermost == "train" else None
-            self._observation = Observation(self.model, self._settings, caller, self._steppers, epoch)
+            epochs = (self.params or {}).get("epochs")
+            self._observation = Observation(self.model, self._settings, caller, self._steppers, epoch, epochs)
             _unfinished.add(self._observation)
             if epoch is not None:
                 self._observation.begin_epoch(epoch, self._epoch_length())

@@ -11,10 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tb_layerview._core.guard import attempt
+from tb_layerview._core.scalar_roles import LOSS, RATE, ScalarRole
 from tb_layerview._measuring.adapter import is_real
 from tb_layerview._measuring.dispatch import adapter_of, unwrap
 from tb_layerview._session.arguments import MAX_VECTOR
-from tb_layerview._session.session import Session
+from tb_layerview._session.notes import Notes
+from tb_layerview._session.scalars import ScalarLog
 from tb_layerview.keras import _aux_outputs
 from tb_layerview.keras._replay import flat_logs
 from tb_layerview.keras._stepper import PLAIN, Step
@@ -36,7 +38,7 @@ def on_host(tensor: Any) -> NDArray[Any]:
     return adapter_of(tensor).to_numpy(tensor)
 
 
-def numbers_in(logs: Any, session: Session) -> dict[str, Value]:
+def numbers_in(logs: Any, notes: Notes) -> dict[str, Value]:
     """The logs that are numbers or short vectors. The rest is skipped, with one warning."""
     values: dict[str, Value] = {}
     for name, value in flat_logs(logs).items():
@@ -48,8 +50,7 @@ def numbers_in(logs: Any, session: Session) -> dict[str, Value]:
             reason = (
                 f"The log value {name!r} is not recorded: it is not a number or up to {MAX_VECTOR:,} of them."
             )
-            session.guard.warn(reason)
-            session.notes.add(reason)
+            notes.warn(reason)
     return values
 
 
@@ -73,9 +74,11 @@ class _Mean:
 
 
 class Curves:
-    def __init__(self, session: Session, split: str, every: int | None, position: int) -> None:
+    def __init__(
+        self, scalars: ScalarLog, notes: Notes, split: str, every: int | None, position: int
+    ) -> None:
         """A point falls where the count of batches, from `position`, reaches a multiple of `every`."""
-        self._session, self._split, self._every = session, split, every
+        self._scalars, self._notes, self._split, self._every = scalars, notes, split, every
         self._position = self._last_point = position
         self._latest: dict[str, Value] = {}
         self._running: dict[str, Value] = {}
@@ -85,15 +88,14 @@ class Curves:
         self._metrics: Mapping[int, Any] = {}
         self._not_additive: set[int] = set()
         self._held: dict[str, _Mean] = defaultdict(_Mean)
-        self._theirs: set[str] = set()
-        self.rates: dict[str, float] = {}
+        self._rates: dict[str, float] = {}
 
     def add(self, step: Step, number: int) -> dict[str, Value]:
         """Takes one batch, at the training step `number`, and returns its own values."""
-        session, aux = self._session, step.aux
+        notes, aux = self._notes, step.aux
         self._position += 1
         self._metrics = step.metrics
-        logs = numbers_in(step.outputs, session)
+        logs = numbers_in(step.outputs, notes)
         own = {meaning.name: _value(on_host(x)) for meaning, x in aux.of(_aux_outputs.BatchValue)}
         self._latest.update(own)
         self._add_states(aux, number)
@@ -103,27 +105,26 @@ class Curves:
             if name in own or name in running_only or step.tier == PLAIN:
                 self._running[name] = value
                 if name in running_only:
-                    session.notes.label(name, _RUNNING_ONLY)
+                    notes.label(name, _RUNNING_ONLY)
             else:
                 own[name] = value
                 self._means[name].add(value)
-                session.notes.label(name, _NO_METRIC)
+                notes.label(name, _NO_METRIC)
         for held, pair in aux.of(_aux_outputs.HeldLoss):
+            if held.name not in self._scalars.roles and not self._has_loss(logs):
+                self._scalars.declare({held.name: ScalarRole(LOSS)})
             own[held.name], size = on_host(pair).tolist()
             self._means[held.name].add(own[held.name], size)
             self._held[held.name].add(own[held.name], size)
             self._running[held.name] = self._held[held.name].value
-        self.rates = {rate.name: float(on_host(x)) for rate, x in aux.of(_aux_outputs.LearningRate)}
-        self._theirs = logs.keys() | own.keys()
         return {**self._running, **own}
 
-    def add_figure(self, name: str, value: float) -> None:
-        """One of our own figures for the latest batch. A user's own of that name wins."""
-        if not self.is_taken(name):
-            self._means[name].add(value)
-
-    def is_taken(self, name: str) -> bool:
-        return name in self._theirs or name in self._session.scalars.users_names
+    def add_ours(self, values: Mapping[str, float], step: int) -> None:
+        """The engine's scalars for the latest batch. A point has the last rate, and means of the rest."""
+        self._rates = {name: x for name, x in values.items() if self._scalars.roles[name].role == RATE}
+        for name, value in values.items():
+            if name not in self._rates:
+                self._means[name].add(value)
 
     def end_execution(self, number: int) -> None:
         if self._every and self._position // self._every > self._last_point // self._every:
@@ -135,9 +136,9 @@ class Curves:
         if batches and self._every:
             values = {name: mean.value for name, mean in self._means.items()}
             values.update(self._latest if batches == 1 else self._window_results())
-            values.update((name, rate) for name, rate in self.rates.items() if not self.is_taken(name))
-            self._session.scalars.add(values, number, self._split, "batch")
-            self._session.scalars.add(self._running, number, self._split, "running")
+            values.update(self._rates)
+            self._scalars.add(values, number, self._split, "batch")
+            self._scalars.add(self._running, number, self._split, "running")
         self._latest, self._running, self._states = {}, {}, {}
         self._means.clear()
 
@@ -145,7 +146,12 @@ class Curves:
         """The epoch's values that Keras's logs lack."""
         values = {name: mean.value for name, mean in self._held.items()}
         self._held.clear()
-        return {**values, **self.rates}
+        return {**values, **self._rates}
+
+    def _has_loss(self, logs: Mapping[str, Value]) -> bool:
+        """A loss that the model holds is then only a part of it."""
+        self._scalars.declare_by_name(logs)
+        return any(self._scalars.roles[name].is_training_loss for name in logs)
 
     def _add_states(self, aux: _aux_outputs.AuxOutputs, number: int) -> None:
         for state, tensor in aux.of(_aux_outputs.MetricState):
@@ -155,8 +161,8 @@ class Curves:
         for source, _ in aux.of(_aux_outputs.BatchValue):
             self._sources[source.name] = source
             if source.metric in self._not_additive and self._every:
-                self._session.notes.label(source.name, _NOT_ADDITIVE)
-                self._session.scalars.add({source.name: self._latest.pop(source.name)}, number, self._split)
+                self._notes.label(source.name, _NOT_ADDITIVE)
+                self._scalars.add({source.name: self._latest.pop(source.name)}, number, self._split)
 
     def _window_results(self) -> dict[str, Value]:
         values: dict[str, Value] = {}

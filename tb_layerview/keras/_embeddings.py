@@ -17,7 +17,7 @@ from tb_layerview._media.gallery import gallery_of
 from tb_layerview._media.label_files import Labels, read_labels
 from tb_layerview._session.session import Session
 from tb_layerview.keras import _internals
-from tb_layerview.keras._walk import walk
+from tb_layerview.keras._layers import tree_of
 
 _EVERY_LAYER = None
 
@@ -84,7 +84,7 @@ class Embeddings:
 
 
 def _embedding_layers(model: Any) -> dict[str, Any]:
-    layers = walk(model).every_layer
+    layers = tree_of(model).all_layers
     return {path: layer for path, layer in layers.items() if isinstance(layer, keras.layers.Embedding)}
 
 

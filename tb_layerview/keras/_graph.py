@@ -12,12 +12,12 @@ from tb_layerview._events.graphs import Operation
 from tb_layerview._media.gallery import gallery_of
 from tb_layerview._recorder import active
 from tb_layerview._session.session import Session
-from tb_layerview.keras import _internals, _walk
+from tb_layerview.keras import _internals, _layers
 
 
 def log_graph(model: Any, *, name: str | None = None) -> None:
     """Writes the model's layers to the active recorder's run, under `name` or the model's own."""
-    _walk.check_model(model)
+    _layers.check_model(model)
     tag = model.name if name is None else limits.check_name(name, "name")
     if session := active.current():
         write_graph(session, model, tag)

@@ -70,6 +70,11 @@ def leaf_metrics(model: Any) -> list[Any]:
     return list({id(m): m for m in found if m is not None and not any(m is part for part in parts)}.values())
 
 
+def has_own_step(model: Any) -> bool:
+    steps = (model.train_step, model.test_step)
+    return not all(getattr(step, "__module__", "").startswith("keras.") for step in steps)
+
+
 def is_built(model: Any) -> bool:
     """A Trainer that is never called stays unbuilt itself, and has nothing to build."""
     layers = model._flatten_layers(include_self=not children(model))

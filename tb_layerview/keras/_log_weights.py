@@ -7,11 +7,13 @@ from typing import Any
 
 from tb_layerview._core import limits, paths
 from tb_layerview._core.errors import ArgumentError, ArgumentTypeError
+from tb_layerview._core.kinds import GRADIENTS, WEIGHTS
 from tb_layerview._measuring import tracing
 from tb_layerview._measuring.dispatch import adapter_for, adapter_of, unwrap
 from tb_layerview._recorder import active, recorder, traced_calls
 from tb_layerview._recorder.functions import untraced
-from tb_layerview.keras._walk import Anatomy, check_model, walk
+from tb_layerview._training.model_tree import ModelTree
+from tb_layerview.keras._layers import check_model, tree_of
 
 
 @untraced
@@ -30,27 +32,27 @@ def log_weights(model: Any, *, gradients: Any = None, name: str | None = None, s
     tracer, session = tracing.current(), active.current()
     if not tracer and not session:
         return None
-    anatomy = walk(model, prefix)
-    weights = {path: unwrap(variable) for path, variable in anatomy.weights.items()}
-    groups = {"weights": {path: x for path, x in weights.items() if adapter_of(x).is_real(x)}}
+    tree = tree_of(model, prefix)
+    weights = {path: unwrap(variable) for path, variable in tree.weights.items()}
+    groups = {WEIGHTS: {path: x for path, x in weights.items() if adapter_of(x).is_real(x)}}
     if gradients is not None:
-        groups["gradients"] = _by_path(gradients, model, anatomy)
+        groups[GRADIENTS] = _by_path(gradients, model, tree)
     if tracer:
         if not all(adapter_of(value).is_traced(value) for value in weights.values()):
             raise ArgumentError(
                 "Inside this traced function the model's weights are constants, so every step would "
                 "log the same. Call log_weights outside it, or within a keras.StatelessScope."
             )
-        return traced_calls.log(tracer, groups, step, "train", anatomy.nodes)
+        return traced_calls.log(tracer, groups, step, "train", list(tree.nodes.values()))
     if session:
         at = recorder.step_of(session, step)
-        session.tensors.describe(anatomy.nodes)
+        session.tensors.describe(list(tree.nodes.values()))
         for kind, values in groups.items():
             session.tensors.add(values, kind, at)
     return None
 
 
-def _by_path(gradients: Any, model: Any, anatomy: Anatomy) -> dict[str, Any]:
+def _by_path(gradients: Any, model: Any, tree: ModelTree) -> dict[str, Any]:
     if isinstance(gradients, (Mapping, str)) or adapter_for(gradients) or not isinstance(gradients, Iterable):
         raise ArgumentTypeError(
             "gradients must be a list in the order of model.trainable_variables, or (gradient, variable) "
@@ -67,7 +69,7 @@ def _by_path(gradients: Any, model: Any, anatomy: Anatomy) -> dict[str, Any]:
         pairs = list(zip(pairs, variables, strict=True))
     found = {}
     for i, (given, variable) in enumerate(pairs):
-        path, gradient = anatomy.path_of.get(id(variable)), unwrap(given)
+        path, gradient = tree.path_of.get(id(variable)), unwrap(given)
         if path is None:
             raise ArgumentError(f"The variable of gradients[{i}] does not belong to the model.")
         if gradient is None:

@@ -12,20 +12,21 @@ import keras
 from tb_layerview._core import marks
 from tb_layerview._events.storage import Location
 from tb_layerview._media.gallery import gallery_of
-from tb_layerview._recorder import active
+from tb_layerview._recorder import active, traced_calls
 from tb_layerview._session import resuming
 from tb_layerview._session.schedule import Schedule
 from tb_layerview._session.session import Session
-from tb_layerview.keras import _backends, _internals, _run_config
+from tb_layerview._training.model_tree import ModelTree
+from tb_layerview._training.step_monitor import StepMonitor, monitor_for
+from tb_layerview.keras import _backends, _internals, _run_config, _step_tensors
 from tb_layerview.keras._caller import Caller
 from tb_layerview.keras._curves import Curves, numbers_in
+from tb_layerview.keras._layers import Layers, tree_of
 from tb_layerview.keras._settings import Settings
-from tb_layerview.keras._snapshots import Snapshots
 from tb_layerview.keras._stepper import FULL, TAPPED_KINDS, Step, Stepper, Whole
 from tb_layerview.keras._stock_summaries import StockSummaries
 from tb_layerview.keras._summaries import Relay
 from tb_layerview.keras._training import Training
-from tb_layerview.keras._walk import Anatomy, walk
 
 
 @dataclass
@@ -40,9 +41,15 @@ _recorded: weakref.WeakKeyDictionary[Any, dict[Location, _Progress]] = weakref.W
 
 class Observation:
     def __init__(
-        self, model: Any, settings: Settings, caller: Caller, steppers: dict[str, Stepper], epoch: int | None
+        self,
+        model: Any,
+        settings: Settings,
+        caller: Caller,
+        steppers: dict[str, Stepper],
+        epoch: int | None,
+        epochs: int | None,
     ) -> None:
-        """`epoch` is the first of a `fit`, and None in `evaluate` and `predict`."""
+        """`epoch` is the first of a `fit`, and None in `evaluate` and `predict`. It ends at `epochs`."""
         self.model, self.caller = model, caller
         self._settings, self._steppers, self._fitting = settings, steppers, epoch is not None
         self._backend = _backends.current()
@@ -63,15 +70,13 @@ class Observation:
         self._progress = _recorded[model][settings.log_dir] = _Progress(start.segment.run, start.step)
         self._stock_summaries = StockSummaries(self.session, caller)
         self._summaries = Relay(self.session, settings.every)
-        self._anatomy: Anatomy | None = None
-        self._snapshots: Snapshots | None = None
+        self._monitor: StepMonitor | None = None
         self._training: Training | None = None
-        self._epoch = epoch or 0
+        self._epoch, self._epochs = epoch or 0, epochs
         self._epoch_length: int | None = None
         self._evaluation: Curves | None = None
         self._validation_values: dict[str, Any] | None = None
-        self._snapshots_validated = 0
-        self._wants_activations = False
+        self._pass_begins = False
 
         self.session.before_close.append(lambda: self._end(weights=False))
         active.push(self.session, caller.is_running)
@@ -79,23 +84,25 @@ class Observation:
             self.session.writer.mark(marks.Iterations(start.step, iterations))
 
     def execute(self, mode: str, original: Any, arguments: Sequence[Any], obstacle: str | None) -> Any:
-        """Stands in for one call of Keras's step function, and returns what that would."""
+        """Takes the place of one call of Keras's step function, and returns what that would."""
         backend, session = self._backend, self.session
         obstacle = obstacle or backend.obstacle(self.model)
         if obstacle:
             return self._execute_whole(mode, original, arguments, obstacle)
         state, batches = backend.batches(self.model, mode, arguments)
-        self._meet(mode, state, batches[0])
-        stepper, results = self._stepper(mode, original), []
+        monitor = self._meet(mode, state, batches[0])
+        stepper, results = self._stepper(mode, original, monitor.tree), []
         for count, batch in enumerate(batches, 1):
             with self._summaries.batch(stepper.summaries, self._split(mode)):
                 if mode == "train" and self._training:
                     step = self._training.step(stepper, state, batch, ends_execution=count == len(batches))
                     self._progress.step = session.step
                 else:
-                    step = stepper.run(state, batch, snapshot=self._wants_activations)
+                    first, self._pass_begins = self._pass_begins, False
+                    wanted = first and monitor.plan_evaluation(during_training=self._fitting)
+                    step = stepper.run(state, batch, snapshot=wanted)
                     with session.guard("Cannot record a step"):
-                        self._after_inference(mode, step)
+                        self._after_inference(mode, step, monitor)
             state = step.state
             results.append(step.outputs)
         self._end_execution(mode)
@@ -108,7 +115,7 @@ class Observation:
         kinds = [kind for kind in TAPPED_KINDS if kind in self._settings.kinds]
         self.session.notes.missing(kinds or TAPPED_KINDS, f"{obstacle} Batch values are missing too.")
         state = self._backend.state_in(arguments)
-        self._meet(mode, state, None)
+        monitor = self._meet(mode, state, None)
         whole = Whole(original, arguments)
         if mode == "train" and self._training:
             self.session.step += self.model.steps_per_execution - 1
@@ -117,38 +124,35 @@ class Observation:
         else:
             step = whole.run(state, None, snapshot=False)
             with self.session.guard("Cannot record a step"):
-                self._after_inference(mode, step)
+                self._after_inference(mode, step, monitor)
         self._end_execution(mode)
         return self._backend.returned(step.outputs, step.state)
 
-    def _meet(self, mode: str, state: Any, batch: Any) -> None:
+    def _meet(self, mode: str, state: Any, batch: Any) -> StepMonitor:
         """Finds the layers at the first batch, before it has changed anything."""
-        if self._snapshots is not None:
-            return
+        if self._monitor is not None:
+            return self._monitor
         session, settings = self.session, self._settings
-        self._anatomy = Anatomy()
+        tree = ModelTree(Layers(), all_layers={"": self.model})
         with session.guard("Cannot find the model's layers"):
             if batch is not None and not _internals.is_built(self.model):
                 self._backend.build(self.model, mode, batch)
-            self._anatomy = walk(self.model, selection=settings.selection)
-        if self._anatomy.path_of and not self._anatomy.nodes and settings.selection.include:
-            offer = ", ".join(list(self._anatomy.every_layer)[:5])
-            session.notes.missing(
-                sorted(settings.kinds), f"include matches no path. The model's begin: {offer}."
-            )
-        self._snapshots = Snapshots(self.model, self._anatomy, self._backend, session, settings.kinds)
+            tree = tree_of(self.model, selection=settings.selection)
+        curves = self._curves("train", session.step)
+        monitor = self._monitor = monitor_for(session, tree, settings.kinds, curves.add_ours)
         if self._fitting:
             overlaps = self._backend.runs_ahead and _internals.waits_for_no_batch(
                 self.caller.variable("callbacks")
             )
-            self._training = Training(self.model, session, settings, self._snapshots, overlaps=overlaps)
+            self._training = Training(self.model, session, monitor, curves, self._epochs, overlaps=overlaps)
             self._training.epoch, self._training.epoch_length = self._epoch, self._epoch_length
             with session.guard("Cannot record the first weights"):
                 self._training.begin(state)
             if settings.write_graph and not session.start.continues:
                 self._stock_summaries.graph(self.model)
+        return monitor
 
-    def _stepper(self, mode: str, original: Any) -> Stepper:
+    def _stepper(self, mode: str, original: Any, tree: ModelTree) -> Stepper:
         stepper, settings = self._steppers.get(mode), self._settings
         if stepper is None or stepper.model is not self.model or stepper.original is not original:
             windows = bool(settings.every) and (settings.every != 1 or self.model.steps_per_execution > 1)
@@ -156,27 +160,30 @@ class Observation:
                 self.model,
                 mode,
                 original,
-                self._anatomy or Anatomy(),
+                tree,
                 self._backend,
                 settings.kinds,
                 windows,
-                self.session,
+                self.session.notes,
             )
-        stepper.session = self.session
+        stepper.notes = self.session.notes
         return stepper
+
+    def _curves(self, split: str, position: int) -> Curves:
+        return Curves(self.session.scalars, self.session.notes, split, self._settings.every, position)
 
     def _split(self, mode: str) -> str:
         return "validation" if mode == "test" and self._fitting else mode
 
-    def _after_inference(self, mode: str, step: Step) -> None:
-        self._wants_activations = False
+    def _after_inference(self, mode: str, step: Step, monitor: StepMonitor) -> None:
+        session = self.session
         if mode == "test" and self._evaluation:
-            self._evaluation.add(step, self.session.step)
-        if self._snapshots:
-            self._snapshots.logged(step, self.session.step)
-            if step.tier == FULL:
-                with self.session.schedule.timed():
-                    self._snapshots.activations(step, self.session.step, self._split(mode))
+            self._evaluation.add(step, session.step)
+        for entry in _step_tensors.logged(step, session.step):
+            traced_calls.record(session, entry)
+        if step.tier == FULL:
+            activations = _step_tensors.activations(step, monitor.tree, session.notes)
+            monitor.add_activations(session.step, activations, self._split(mode))
 
     def _end_execution(self, mode: str) -> None:
         if mode == "test" and self._evaluation:
@@ -192,8 +199,8 @@ class Observation:
 
     def end_epoch(self, epoch: int, logs: Mapping[str, Any], *, last: bool) -> None:
         if self._training:
-            self._training.settle()
-        values = numbers_in(logs, self.session)
+            self._training.finish_step()
+        values = numbers_in(logs, self.session.notes)
         by_split = {"train": self._training.curves.end_epoch() if self._training else {}}
         if self._validation_values is not None:
             by_split["validation"] = self._validation_values
@@ -212,16 +219,11 @@ class Observation:
             self._training.end_epoch(last=last or self.model.stop_training)
 
     def begin_pass(self, mode: str) -> None:
-        """The first batch gives activations; in `fit`, if training has had a snapshot since."""
         if self._training:
-            self._training.settle()
-        taken = self._training.snapshot_count if self._training else -1
-        self._wants_activations = (
-            taken != self._snapshots_validated and self._settings.frequency.unit != "never"
-        )
-        self._snapshots_validated = taken
+            self._training.finish_step()
+        self._pass_begins = True
         if mode == "test":
-            self._evaluation = Curves(self.session, self._split(mode), self._settings.every, 0)
+            self._evaluation = self._curves(self._split(mode), 0)
 
     def end_test(self, logs: Mapping[str, Any]) -> None:
         curves, self._evaluation = self._evaluation, None
@@ -229,7 +231,7 @@ class Observation:
             curves.write_point(self.session.step)
             self._validation_values = curves.end_epoch()
         if not self._fitting:
-            values = {**(self._validation_values or {}), **numbers_in(logs, self.session)}
+            values = {**(self._validation_values or {}), **numbers_in(logs, self.session.notes)}
             self.session.scalars.add(values, self.session.step, "test", "epoch")
 
     def interrupted(self) -> None:

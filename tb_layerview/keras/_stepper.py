@@ -10,18 +10,20 @@ from typing import Any
 
 from tb_layerview._core import paths
 from tb_layerview._core.guard import attempt, cause_of
+from tb_layerview._core.kinds import ACTIVATIONS, GRADIENTS, TABLE
 from tb_layerview._measuring import tracing
 from tb_layerview._recorder import capture
-from tb_layerview._session.session import Session
+from tb_layerview._session.notes import Notes
+from tb_layerview._training.model_tree import ModelTree
 from tb_layerview.keras import _replay
 from tb_layerview.keras._aux_collector import AuxCollector, numeric_outputs
 from tb_layerview.keras._aux_outputs import AuxOutputs, Legend
 from tb_layerview.keras._backends.base import Around, Backend, StepFunction
+from tb_layerview.keras._layers import is_recurrent
 from tb_layerview.keras._taps import Taps
-from tb_layerview.keras._walk import Anatomy, is_recurrent
 
 PLAIN, LIGHT, FULL = "plain", "light", "full"
-TAPPED_KINDS = ("gradients", "activations")
+TAPPED_KINDS = tuple(name for name, kind in TABLE.items() if kind.inside_step)
 
 
 @dataclass
@@ -30,7 +32,7 @@ class Step:
     state: Any
     aux: AuxOutputs
     tier: str
-    """PLAIN has no extras, LIGHT those of every step, and FULL a snapshot's too."""
+    """PLAIN has no auxiliary outputs, LIGHT those of every step, and FULL a snapshot's too."""
     began: float
     first_run: bool
     """Whether this call compiled its function for the first time."""
@@ -47,16 +49,16 @@ class Stepper:
         model: Any,
         mode: str,
         original: Any,
-        anatomy: Anatomy,
+        tree: ModelTree,
         backend: Backend,
         kinds: frozenset[str],
         windows: bool,
-        session: Session,
+        notes: Notes,
     ) -> None:
         """`original` is Keras's own function. With `windows`, points span several batches."""
-        self.model, self.original, self.session = model, original, session
-        self._mode, self._anatomy, self._backend = mode, anatomy, backend
-        self._kinds = kinds if mode == "train" else kinds - {"gradients"}
+        self.model, self.original, self.notes = model, original, notes
+        self._mode, self._tree, self._backend = mode, tree, backend
+        self._kinds = kinds if mode == "train" else kinds - {GRADIENTS}
         self._windows = windows
         self.summaries = backend.summaries(model)
         self._legend = Legend()
@@ -64,6 +66,7 @@ class Stepper:
         self._proven: set[str] = set()
         self._broken: dict[str, str] = {}
         self._taps: Taps | None = None
+        self._tracing = False
         self._metrics: dict[int, Any] = {}
         self._relayed: dict[str, list[Any]] | None = None
 
@@ -78,14 +81,21 @@ class Stepper:
             if tier in self._broken:
                 self._report(tier)
                 continue
+            unchanged = None
+            self._tracing = False
             with attempt() as outcome:
+                self._make(tier)
+                if tier == FULL or tier not in self._proven:
+                    optimizers = self._taps.optimizers.values() if self._taps else ()
+                    unchanged = self._backend.watch_state(self.model, optimizers, state)
                 step = self._call(tier, state, batch)
             if outcome.error is None:
                 break
-            if not self._may_repeat(tier, outcome.error):
+            if not self._may_repeat(tier, outcome.error, unchanged):
                 raise outcome.error
             failed[tier] = cause_of(outcome.error)
         else:
+            self._make(PLAIN)
             step = self._call(PLAIN, state, batch)
         # A plainer step has worked on the same batch, so the fault was in the taps.
         self._broken.update(failed)
@@ -93,36 +103,40 @@ class Stepper:
             self._report(tier)
         return step
 
-    def _may_repeat(self, tier: str, error: Exception) -> bool:
-        """Only a step that failed before it changed anything may be run again."""
-        if tier not in self._functions:
+    def _may_repeat(self, tier: str, error: Exception, unchanged: Callable[[], bool] | None) -> bool:
+        """A step that may have changed any state is never run again: its error is the user's."""
+        if tier not in self._functions or self._tracing:
             return True
-        if not self._backend.traces and self._taps and self._taps.applied:
-            return False
         text = f"{type(error).__name__} {error}".lower().replace("_", "")
         memory = any(sign in text for sign in ("memory", "resourceexhausted"))
-        return memory or (tier not in self._proven and self._backend.is_compiled(self.model))
+        compiling = tier not in self._proven and self._backend.is_compiled(self.model)
+        with attempt():
+            return (memory or compiling) and unchanged is not None and unchanged()
+        return False
 
     def _report(self, tier: str) -> None:
         cause = self._broken[LIGHT if LIGHT in self._broken else tier]
         lost = " Batch values and the checks on every step are missing too." if LIGHT in self._broken else ""
         reason = f"the {self._mode} step cannot be tapped ({cause}).{lost}"
         if kinds := [kind for kind in TAPPED_KINDS if kind in self._kinds]:
-            self.session.notes.missing(kinds, reason)
-        elif self.session.guard.warn(reason.capitalize()):
-            self.session.notes.add(reason.capitalize())
+            self.notes.missing(kinds, reason)
+        else:
+            self.notes.warn(reason.capitalize())
 
-    def _call(self, tier: str, state: Any, batch: Any) -> Step:
+    def _make(self, tier: str) -> None:
         if tier not in self._functions:
             around = None if tier == PLAIN else self._around(tier == FULL)
-            self._functions[tier] = self._backend.function(self.model, self._mode, self.original, around)
+            make = self._backend.function
+            self._functions[tier] = make(self.model, self._mode, self.original, around, snapshot=tier == FULL)
+
+    def _call(self, tier: str, state: Any, batch: Any) -> Step:
         relayed: dict[str, list[Any]] = {}
         self._relayed, began = relayed if tier == FULL else None, time.perf_counter()
         try:
             outputs, keyed, state = self._functions[tier](state, batch)
-            tracing.await_host_calls()
             if tier == FULL:
-                self._backend.await_relayed()
+                self._backend.await_step(state)
+            tracing.await_host_calls()
         finally:
             self._relayed = None
         first_run = tier not in self._proven and self._backend.is_compiled(self.model)
@@ -133,51 +147,66 @@ class Stepper:
     def _around(self, full: bool) -> Around:
         if self._taps is None:
             training, eager = self._mode == "train", not self._backend.traces
-            self._taps = Taps(self.model, self._tapped_layers(), training=training, eager=eager)
+            real = self._backend.is_real_call
+            self._taps = Taps(self.model, self._tapped_layers(), real, training=training, eager=eager)
         taps, backend = self._taps, self._backend
         host_calls = backend.host_calls_work(self.model)
+        relays = full and backend.traces and host_calls
+        flags = self._mode == "train"
+        flags_late = backend.traces_taps(self.model)
 
         def around(run: Callable[[], Any], region: Any) -> tuple[Any, dict[str, Any]]:
-            relays = full and backend.traces and host_calls
-            taps.on_output = (lambda path, outputs: self._relay(path, outputs, region)) if relays else None
-            taps.condense = None if full else backend.condenser(self.model)
-            with taps.installed(), self.summaries.writer(), contextlib.ExitStack() as stack:
-                logged = [] if host_calls else stack.enter_context(capture.capturing(full))
-                outputs = run()
-            aux = self._collect(
-                AuxCollector(taps, self._anatomy, backend, region), taps, outputs, logged, full
-            )
-            taps.clear()
+            collector = AuxCollector(taps, self._tree, backend, region)
+
+            def on_output(path: str, outputs: Any) -> None:
+                with self.notes.guard("Cannot record the activations", path):
+                    if flags:
+                        collector.flag(path, outputs)
+                    if relays:
+                        self._relay(path, outputs, region)
+
+            taps.on_output, taps.keeps_outputs = None if flags_late else on_output, full or flags_late
+            self._tracing = region is not None
+            try:
+                with taps.installed(), self.summaries.writer(), contextlib.ExitStack() as stack:
+                    logged = [] if host_calls else stack.enter_context(capture.capturing(full))
+                    outputs = run()
+                aux = self._collect(collector, taps, outputs, logged, full)
+            finally:
+                taps.clear()
+            self._tracing = False
             return outputs, self._legend.keyed(aux)
 
         return around
 
     def _tapped_layers(self) -> dict[str, Any]:
-        layers = self._anatomy.every_layer if "activations" in self._kinds else {}
+        layers = {p: x for p, x in self._tree.all_layers.items() if p and ACTIVATIONS in self._kinds}
         loops = {path for path, layer in layers.items() if is_recurrent(layer)}
         inside = {path for path in layers if loops.intersection(paths.lineage(paths.parent(path)))}
-        for path in sorted(inside.intersection(self._anatomy.layers)):
+        for path in sorted(inside.intersection(self._tree.layers)):
             reason = "it runs once for each time step; the recurrent layer above has the outputs."
-            self.session.notes.missing(["activations"], reason, path, warn=False)
+            self.notes.missing([ACTIVATIONS], reason, path, warn=False)
         return {path: layer for path, layer in layers.items() if path not in inside}
 
     def _collect(
         self, collector: AuxCollector, taps: Taps, outputs: Any, logged: list[capture.Captured], full: bool
     ) -> list[tuple[Any, Any]]:
-        guard, aux = self.session.guard, list[tuple[Any, Any]]()
+        guard, aux = self.notes.guard, list[tuple[Any, Any]]()
         if self._mode != "predict":
             self._metrics.update((id(update.metric), update.metric) for update in taps.updates)
             with guard("Cannot record batch values"):
                 aux += _replay.metric_outputs(taps, outputs, collector.reach, states=self._windows)
                 aux += collector.held_losses(outputs)
                 aux += collector.rates()
-        if "gradients" in self._kinds:
+        if GRADIENTS in self._kinds:
             with guard("Cannot record the gradients"):
                 taps.applied[:] = self._backend.over_replicas(self.model, taps.applied, full=full)
                 aux += collector.gradients(full=full)
-        if "activations" in self._kinds:
+        if ACTIVATIONS in self._kinds:
             with guard("Cannot record the activations"):
-                aux += list(collector.first_non_finite(outputs, aux)) if self._mode == "train" else []
+                for path, result in () if taps.on_output or self._mode != "train" else taps.outputs:
+                    collector.flag(path, result)
+                aux += collector.flags()
                 aux += collector.activations() if full else []
         with guard("Cannot record what the step logged"):
             aux += collector.logged(logged)
@@ -188,10 +217,9 @@ class Stepper:
             if self._relayed is not None:
                 self._relayed.setdefault(path, []).append(array)
 
-        with self.session.guard("Cannot record the activations", path):
-            for output in numeric_outputs(outputs)[:1] if path in self._anatomy.layers else ():
-                if self._backend.reach(output, region) is None:
-                    self._backend.relay(self._backend.dense(output), region, receive)
+        for output in numeric_outputs(outputs)[:1] if path in self._tree.layers else ():
+            if self._backend.reach(output, region) is None:
+                self._backend.relay(self._backend.dense(output), region, receive)
 
 
 class Whole:

@@ -29,13 +29,23 @@ class Applied(NamedTuple):
     gradients: list[Any]
     variables: list[Any]
     scale: Any
+    skips: bool
+    """Whether gradients that are not finite are left unapplied."""
     rates: list[tuple[str, Any]]
 
 
 class Taps:
     """What passes the taps is only collected, so that the step itself stays as it was."""
 
-    def __init__(self, model: Any, layers: Mapping[str, Any], *, training: bool, eager: bool) -> None:
+    def __init__(
+        self,
+        model: Any,
+        layers: Mapping[str, Any],
+        is_real_call: Callable[[], bool],
+        *,
+        training: bool,
+        eager: bool,
+    ) -> None:
         """In an `eager` step, repeating a metric's update is slow enough to be worth avoiding."""
         self.outputs: list[tuple[str, Any]] = []
         self.updates: list[Update] = []
@@ -46,11 +56,10 @@ class Taps:
         self.losses: list[tuple[str, Any, Any]] = []
         """The attribute's name, the loss, and the prediction that it was of."""
         self.on_output: Callable[[str, Any], None] | None = None
-        self.condense: Callable[[Any], Any] | None = None
-        """Gives what is kept in place of a layer's outputs."""
+        self.keeps_outputs = False
         self.optimizers = _held(model, keras.optimizers.Optimizer) if training else {}
 
-        self._model, self._eager = model, eager
+        self._model, self._eager, self._is_real_call = model, eager, is_real_call
         self._applying: list[bool] = []
         self._metrics: set[int] = set()
         self._stack = contextlib.ExitStack()
@@ -65,11 +74,10 @@ class Taps:
                 self._add(part, {"build": self._build_tap(part.build)})
         self._tap_metrics()
         losses = _held(model, keras.losses.Loss)
-        self._losses = {id(loss): name for name, loss in losses.items() if _has_own_step(model)}
+        self._losses = {id(loss): name for name, loss in losses.items() if _internals.has_own_step(model)}
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        self.clear()
         self._tap_metrics_if_unbuilt()
         with self._stack:
             self._stack.enter_context(_internals.overriding_each(self._taps))
@@ -78,6 +86,7 @@ class Taps:
             yield
 
     def clear(self) -> None:
+        self.on_output = None
         for collected in (
             self.outputs,
             self.updates,
@@ -98,9 +107,11 @@ class Taps:
         @functools.wraps(call)
         def tap(*args: Any, **kwargs: Any) -> Any:
             outputs = call(*args, **kwargs)
-            self.outputs.append((path, self.condense(outputs) if self.condense else outputs))
-            if self.on_output is not None:
-                self.on_output(path, outputs)
+            if self._is_real_call():
+                if self.keeps_outputs:
+                    self.outputs.append((path, outputs))
+                if self.on_output is not None:
+                    self.on_output(path, outputs)
             return outputs
 
         return tap
@@ -163,7 +174,9 @@ class Taps:
             ]
             scale = optimizer.scale_loss(ops.ones((), "float32")) if scaled else None
             variables = _internals.optimized_variables(optimizer) if variables is None else list(variables)
-            self.applied.append(Applied(name, list(gradients), variables, scale, rates))
+            self.applied.append(
+                Applied(name, list(gradients), variables, scale, inner is not optimizer, rates)
+            )
 
         def apply_tap(grads: Any, trainable_variables: Any = None) -> Any:
             if not self._applying and (optimizer.built or trainable_variables is not None):
@@ -210,16 +223,11 @@ def _is_plain_mean(metric: Any) -> bool:
     return cls.update_state in updates and cls.result is keras.metrics.Mean.result
 
 
-def _has_own_step(model: Any) -> bool:
-    steps = (model.train_step, model.test_step)
-    return not all(getattr(step, "__module__", "").startswith("keras.") for step in steps)
-
-
 def _held(model: Any, cls: type) -> dict[str, Any]:
     """Objects of a class that the model holds, or that its own `train_step` names, by name."""
     places = dict(vars(model))
     step = getattr(model.train_step, "python_function", model.train_step)
-    if cls is keras.optimizers.Optimizer and _has_own_step(model):
+    if cls is keras.optimizers.Optimizer and _internals.has_own_step(model):
         for layer in _internals.children(model):
             places[f"{layer.name}/optimizer"] = vars(layer).get("optimizer")
         with contextlib.suppress(TypeError, ValueError):

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,6 +15,8 @@ from tb_layerview._events import graphs
 from tb_layerview._events.graphs import Operation
 from tb_layerview._media.gallery import gallery_of
 from tb_layerview._recorder import active
+from tb_layerview.torch import _internals
+from tb_layerview.torch._nested import all_tensors
 
 
 def log_graph(model: Any, *example_args: Any, name: str | None = None) -> None:
@@ -33,13 +34,13 @@ def log_graph(model: Any, *example_args: Any, name: str | None = None) -> None:
 
 def operations_of(model: Any, arguments: tuple[Any, ...]) -> list[Operation]:
     tracer = _Tracer(model)
-    for tensor in _tensors(arguments):
+    for tensor in all_tensors(arguments):
         tracer.add("input", "Input", (), [tensor])
     with _undisturbed(model), tracer.scopes(), tracer:
         result = model(*arguments)
     if isinstance(model, torch.jit.ScriptModule):
-        tracer.add(model.original_name, "ScriptModule", arguments, list(_tensors(result)))
-    for tensor in _tensors(result):
+        tracer.add(model.original_name, "ScriptModule", arguments, list(all_tensors(result)))
+    for tensor in all_tensors(result):
         tracer.add("output", "Output", tensor, [])
     return tracer.operations
 
@@ -52,8 +53,7 @@ def _undisturbed(model: Any) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.random.fork_rng(devices))
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(_internals.uncompiled_run())
         for module, training in modes.items():
             stack.callback(setattr, module, "training", training)
             module.training = False
@@ -84,12 +84,14 @@ class _Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         name = getattr(function, "__name__", type(function).__name__)
         if name == "__get__":
             name = getattr(function.__self__, "__name__", name)
-        if made := list(_tensors(args[0] if name == "__setitem__" else result)):
+        if made := list(all_tensors(args[0] if name == "__setitem__" else result)):
             self.add(paths.join(self._scope[-1], name.strip("_")), name.strip("_"), (args, kwargs), made)
         return result
 
     def add(self, path: str, kind: str, sources: Any, made: list[Any]) -> str:
-        inputs = tuple(dict.fromkeys(name for tensor in _tensors(sources) if (name := self._maker(tensor))))
+        inputs = tuple(
+            dict.fromkeys(name for tensor in all_tensors(sources) if (name := self._maker(tensor)))
+        )
         name = paths.unique(graphs.node_name(path), self._taken)
         self._taken.add(name)
         shape = tuple(made[0].shape) if len(made) == 1 and not made[0].is_nested else None
@@ -120,11 +122,3 @@ class _Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 def _path(dotted: str) -> str:
     """Without the level that `torch.compile` wraps around a module."""
     return graphs.node_name("/".join(part for part in dotted.split(".") if part != "_orig_mod"))
-
-
-def _tensors(value: Any) -> Iterator[Any]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, (Mapping, list, tuple)):
-        for child in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(child)

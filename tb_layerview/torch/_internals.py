@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch._dynamo.eval_frame
+import torch.jit._recursive
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils import _python_dispatch
+
+from tb_layerview._measuring.torch_adapter import is_capturing
 
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 
@@ -38,7 +45,7 @@ def _state_without_hooks(module: Any) -> Any:
     if not isinstance(state, dict):
         return state
     state = {name: value for name, value in state.items() if name != "__getstate__"}
-    for table in (*_HOOK_TABLES, "_forward_hooks_always_called"):
+    for table in (*_HOOK_TABLES, "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs"):
         if table in state:
             state[table] = type(state[table])((k, v) for k, v in state[table].items() if k not in keys)
     return state
@@ -67,10 +74,132 @@ def compile_only_inline(function: Callable[..., Any]) -> None:
 backward_pass: Callable[[], int] = torch._C._current_graph_task_id
 """The number of the backward pass that is running on this thread, or -1."""
 
-is_transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
-"""Whether torch.func's vmap or grad is running, whose tensors cannot be read."""
+DispatchMode = _python_dispatch.TorchDispatchMode
+
+outside_modes: Callable[[], contextlib.AbstractContextManager[Any]] = _python_dispatch._disable_current_modes
+"""Hides our operators from dispatch modes. Selective checkpointing replays those it saw by their order."""
 
 
-def norms(tensors: Sequence[Any]) -> list[Any]:
-    """The L2 norm of each tensor, in few kernels."""
-    return list(torch._foreach_norm(tensors))
+def is_real_run() -> bool:
+    """False where tensors stand for values that cannot be read now.
+
+    That is under torch.func's transforms, while a graph is traced, and while a CUDA graph is captured.
+    """
+    return not (
+        torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()
+        or get_proxy_mode()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+        or is_capturing()
+    )
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def may_change_objects() -> bool:
+    """While torch.compile traces: whether it allows side effects here. In a checkpoint it does not."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return bool(InstructionTranslator.current_tx().output.is_root_tracer())
+
+
+def uncompiled_run() -> contextlib.AbstractContextManager[Any]:
+    """Compiled functions run as written. PyTorch 2.5 cannot be told so."""
+    return getattr(torch.compiler, "set_stance", contextlib.nullcontext)("force_eager")
+
+
+def version(tensor: Any) -> int:
+    """Counts the changes in place, except those through `.data`."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def norms(tensors: Sequence[Any], dtype: Any) -> list[Any]:
+    """The L2 norm of each tensor, summed in `dtype`, in one fused call."""
+    return list(torch._foreach_norm(tensors, 2, dtype=dtype))
+
+
+def takes_step_hooks(optimizer: Any) -> bool:
+    """A wrapper may derive from Optimizer without calling its `__init__`."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def newest_node() -> int:
+    """The number of the autograd node that this thread made last."""
+    return int(torch._C._autograd._get_sequence_nr()) - 1
+
+
+def running_node() -> tuple[int, str] | None:
+    """The number and name of the autograd node that is running, in a backward pass."""
+    node = torch._C._current_autograd_node()
+    return node and (node._sequence_nr(), node.name())
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Those that the operator changes in place."""
+    declared = operator._schema.arguments
+    given = {**{argument.name: value for argument, value in zip(declared, args, strict=False)}, **kwargs}
+    return [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
+
+
+def weight_tables(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A module's parameters and buffers, as the tables that it reads them from."""
+    return module._parameters, module._buffers
+
+
+class Listeners:
+    """Stands between one of PyTorch's functions and its callers, for as long as anyone listens."""
+
+    def __init__(self, owner: Any, name: str, wrap: Callable[[Any, list[Any]], Any]) -> None:
+        self._owner, self._name, self._wrap = owner, name, wrap
+        self._listeners: list[Any] = []
+        self._original = self._wrapper = None
+
+    @contextlib.contextmanager
+    def listening(self, listener: Any) -> Iterator[None]:
+        if self._wrapper is None and hasattr(self._owner, self._name):
+            self._original = getattr(self._owner, self._name)
+            self._wrapper = self._wrap(self._original, self._listeners)
+            setattr(self._owner, self._name, self._wrapper)
+        self._listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
+            if not self._listeners and getattr(self._owner, self._name, self) is self._wrapper:
+                setattr(self._owner, self._name, self._original)
+                self._wrapper = None
+
+
+def _around_scripting(original: Any, listeners: list[Any]) -> Any:
+    def create_script_module(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for around in list(listeners):
+                stack.enter_context(around())
+            return original(*args, **kwargs)
+
+    return create_script_module
+
+
+SCRIPTING = Listeners(torch.jit._recursive, "create_script_module", _around_scripting)
+"""A listener gives a context manager, inside which TorchScript compiles a module and its hooks."""
+
+_CLIPPERS = ("clip_grad_norm_", "_clip_grads_with_norm_", "clip_grad_value_")
+
+
+def _before_clipping(original: Any, listeners: list[Any]) -> Any:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def tell(gradients: list[Any]) -> None:
+        for listener in list(listeners):
+            listener(gradients)
+
+    def group(lists: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and sys._getframe(1).f_code.co_name in _CLIPPERS:
+            tell(lists[0])
+        return original(lists, *args, **kwargs)
+
+    compile_only_inline(group)
+    return group
+
+
+# Users import the clipping functions by name, so those cannot be replaced. All of them call this one.
+CLIPPING = Listeners(torch.nn.utils.clip_grad, "_group_tensors_by_device_and_dtype", _before_clipping)
+"""A listener is called with the gradients that are about to be clipped."""

@@ -123,7 +123,7 @@ def test_a_spike_is_written_with_the_steps_around_it_and_the_next_step_is_a_snap
     assert (spike.steps, spike.paths) == (tuple(range(9, 50)), ("hidden", "out"))
     expected = np.hypot(*(np.linalg.norm(truth["gradients"][f"out/{name}"]) for name in ("kernel", "bias")))
     assert spike.norms[32][1] == pytest.approx(expected, rel=1e-4)
-    assert run.histograms("out/kernel", kind="gradients").steps.tolist() == [42]
+    assert run.histograms("out/kernel", kind="gradients").steps.tolist() == [42, 60]
 
 
 def test_auto_starts_dense_and_records_its_cost(tmp_path):

@@ -109,7 +109,7 @@ def test_by_epoch_only_epoch_points_are_written(tmp_path):
     assert "loss" not in run.scalar_names()
     assert run.scalars("loss", view="epoch").steps.tolist() == [6, 12, 18, 24, 30]
     assert run.histograms("out/bias").steps.tolist() == [0, 12, 24, 30]
-    assert run.histograms("out/bias", kind="gradients").steps.tolist() == [12, 24]
+    assert run.histograms("out/bias", kind="gradients").steps.tolist() == [12, 24, 30]
 
 
 def test_a_point_covers_an_execution_of_several_steps(tmp_path):
@@ -124,7 +124,7 @@ def test_a_point_covers_an_execution_of_several_steps(tmp_path):
     expected = [losses[:4].mean(), losses[4:8].mean(), np.average(losses[8:], weights=[8, 8, 5])]
     np.testing.assert_allclose(run.scalars("loss").values, expected, rtol=1e-4)
     gradients = run.histograms("out/kernel", kind="gradients")
-    assert gradients.steps.tolist() == [5, 10]
+    assert gradients.steps.tolist() == [5, 10, 11]
     assert gradients.l2[1] == pytest.approx(np.linalg.norm(truth[9]["gradients"]["out/kernel"]), rel=1e-3)
     callback = lv.keras.LayerView(tmp_path)
     watched = model.predict(x, batch_size=BATCH, verbose=0, callbacks=[callback])

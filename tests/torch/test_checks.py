@@ -7,7 +7,7 @@ from torch import nn
 import tb_layerview as lv
 from tb_layerview._core.marks import NonFinite, Spike
 from tb_layerview.torch import watch
-from tb_layerview.torch._checks import layer_norms
+from tb_layerview.torch._norms import norms
 from tests.torch.loops import batch, marks_in, sgd
 
 pytestmark = pytest.mark.slow
@@ -56,7 +56,7 @@ def train_into(log_dir, fault, *, compiled=False, scaler=None, **options):
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             scaler.step(optimizer)
             scaler.update()
-    return marks_in(log_dir, NonFinite)
+    return [(mark.step, mark.path, mark.phase) for mark in marks_in(log_dir, NonFinite)]
 
 
 def test_a_layer_whose_outputs_are_huge_but_finite_is_not_blamed(tmp_path):
@@ -75,11 +75,11 @@ def test_a_layer_whose_outputs_are_huge_but_finite_is_not_blamed(tmp_path):
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(
     "expected",
-    [NonFinite(6, "trap", "forward"), NonFinite(6, None, "loss"), NonFinite(6, "second", "backward", True)],
-    ids=lambda mark: mark.phase,
+    [("trap", "forward"), (None, "loss"), ("trap", "backward")],
+    ids=lambda place: place[1],
 )
 def test_the_first_non_finite_value_is_placed_despite_clipping(tmp_path, caplog, expected, compiled):
-    assert train_into(tmp_path, expected.phase, compiled=compiled) == [expected]
+    assert train_into(tmp_path, expected[1], compiled=compiled) == [(6, *expected)]
     assert lv.read_run(tmp_path).histograms("first/weight").steps.tolist() == [0, 4, 6, 7]
     assert "step 6" in caplog.text
 
@@ -88,9 +88,7 @@ def test_a_healthy_run_has_none(tmp_path):
     assert train_into(tmp_path, None) == []
 
 
-@pytest.mark.parametrize(
-    ("fault", "expected"), [("forward", [NonFinite(6, "trap", "forward")]), ("backward", [])]
-)
+@pytest.mark.parametrize(("fault", "expected"), [("forward", [(6, "trap", "forward")]), ("backward", [])])
 def test_loss_scaling_excuses_gradients_but_not_outputs(tmp_path, fault, expected):
     assert train_into(tmp_path, fault, scaler=torch.amp.GradScaler("cpu")) == expected
 
@@ -115,7 +113,6 @@ def test_a_spike_is_kept_and_the_next_step_gets_a_snapshot(tmp_path, cause):
 
 def test_norms_of_large_tensors_and_of_large_values_are_right():
     large = torch.randn(2**24, generator=torch.Generator().manual_seed(0))
-    gradients = {"a/weight": large, "b/weight": torch.tensor([3e30]), "b/bias": torch.tensor([4e30])}
-    layers, norms = layer_norms(gradients)
-    assert layers == ["a", "b"]
-    assert norms == pytest.approx([large.double().norm().item(), 5e30], rel=5e-5)
+    found = norms([large, large.bfloat16(), torch.tensor([3e30, 4e30])])
+    expected = [large.double().norm().item(), large.bfloat16().double().norm().item(), 5e30]
+    assert found.tolist() == pytest.approx(expected, rel=5e-5)

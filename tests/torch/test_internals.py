@@ -17,8 +17,8 @@ def test_backward_passes_have_numbers_of_their_own():
 
 def test_function_transforms_are_noticed():
     seen = []
-    torch.func.vmap(lambda x: seen.append(_internals.is_transforming()) or x)(torch.ones(2))
-    assert (seen, _internals.is_transforming()) == ([True], False)
+    torch.func.vmap(lambda x: seen.append(not _internals.is_real_run()) or x)(torch.ones(2))
+    assert (seen, not _internals.is_real_run()) == ([True], False)
 
 
 def test_members_keep_repeats_and_drop_what_is_not_saved():
@@ -34,4 +34,6 @@ def test_the_compiled_wrapper_comes_off():
 
 
 def test_norms_are_euclidean():
-    assert [float(n) for n in _internals.norms([torch.tensor([3.0, 4]), torch.ones(2, 2)])] == [5, 2]
+    assert [
+        float(n) for n in _internals.norms([torch.tensor([3.0, 4]), torch.ones(2, 2)], torch.float32)
+    ] == [5, 2]

@@ -351,3 +351,50 @@ def test_watching_needs_a_recorder():
 def test_a_wrong_argument_is_named(rec, argument):
     with pytest.raises(lv.LayerViewError, match=argument):
         watch(**{"model": mlp(), argument: 3})
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_training_in_evaluation_mode_has_activations_and_a_note(read, compiled):
+    torch.compiler.reset()
+    model = mlp().eval()
+    optimizer = sgd(model)
+    watch(model, optimizer)
+    train(torch.compile(model, backend="eager") if compiled else model, optimizer, 2)
+    run = read()
+    assert run.histograms("head", kind="activations").count.tolist() == [24, 24]
+    assert ["evaluation mode" in note.reason for note in run.notes] == [True]
+
+
+@pytest.mark.parametrize("after", ["nothing", "freed", "zeroed", "zeroed through data", "accumulated"])
+def test_the_run_ends_with_gradients_only_if_they_are_the_last_updates(tmp_path, after):
+    model = mlp()
+    optimizer = sgd(model)
+    with lv.Recorder(tmp_path, histogram_freq="2 steps"):
+        watch(model, optimizer)
+        train(model, optimizer, 3)
+        if after in ("freed", "zeroed"):
+            optimizer.zero_grad(set_to_none=after == "freed")
+        elif after == "zeroed through data":
+            model.head.weight.grad.data.zero_()
+        elif after == "accumulated":
+            loss_of(model, 9).backward()
+    steps = lv.read_run(tmp_path).histograms("head/weight", kind="gradients").steps
+    assert steps.tolist() == ([2, 3] if after == "nothing" else [2])
+
+
+@pytest.mark.parametrize("pattern", ["hidden.0", "net.hidden.0", "net/hidden/0", "_orig_mod.hidden.0.*"])
+def test_a_pattern_may_be_spelt_as_pytorch_prints_it(read, pattern):
+    watch(torch.compile(mlp(), backend="eager"), name="net", include=pattern)
+    assert read().histogram_paths() == ["net/hidden/0/weight", "net/hidden/0/bias"]
+
+
+def test_complex_weights_have_gradients_and_updates(read):
+    model = nn.Sequential(nn.Linear(2, 3, dtype=torch.complex64))
+    optimizer = sgd(model)
+    watch(model, optimizer)
+    model(torch.randn(4, 2, dtype=torch.complex64)).abs().sum().backward()
+    optimizer.step()
+    run, gradient = read(), torch.view_as_real(model[0].weight.grad)
+    assert_describes(run.histograms("0/weight", kind="gradients"), 1, gradient)
+    assert_describes(run.histograms("0/weight", kind="updates"), 1, -0.1 * gradient)
+    assert run.histograms("0", kind="activations").count.tolist() == [24]

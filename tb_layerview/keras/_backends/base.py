@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from keras import ops
@@ -17,6 +17,9 @@ Around = Callable[[Callable[[], Any], Any], tuple[Any, dict[str, Any]]]
 
 StepFunction = Callable[[Any, Any], tuple[Any, dict[str, Any], Any]]
 """From a state and one batch to the step's outputs, our auxiliary outputs and the next state."""
+
+SHRINK = 2.0**-80
+"""Times this, no sum of finite float32 values or of their squares overflows."""
 
 OUTPUTS, AUX = "layerview_outputs", "layerview_aux"
 
@@ -49,7 +52,9 @@ class Backend(abc.ABC):
         """The state and the batches of one call to Keras's step function."""
 
     @abc.abstractmethod
-    def function(self, model: Any, mode: str, original: Any, around: Around | None) -> StepFunction:
+    def function(
+        self, model: Any, mode: str, original: Any, around: Around | None, *, snapshot: bool
+    ) -> StepFunction:
         """Keras's own step function for one batch, with its step run by `around` if given."""
 
     def state_in(self, arguments: Sequence[Any]) -> Any:
@@ -95,24 +100,42 @@ class Backend(abc.ABC):
         """Sends a tensor from inside control flow to the host, if that is possible."""
         return False
 
-    def await_relayed(self) -> None:  # noqa: B027
-        """Returns once all that a step has relayed has arrived."""
+    def await_step(self, state: Any) -> None:  # noqa: B027
+        """Returns once the step that gave `state` is over and all that it relayed has arrived, or raises."""
+
+    @abc.abstractmethod
+    def watch_state(self, model: Any, optimizers: Iterable[Any], state: Any) -> Callable[[], bool]:
+        """The result tells, after a step has failed, whether all is still as it is now."""
+
+    def is_real_call(self) -> bool:
+        """Whether the layer that is running does so for the step's forward pass."""
+        return True
+
+    def traces_taps(self, model: Any) -> bool:
+        """Whether a compiler reads the taps' own code, which may then do no more than collect."""
+        return False
 
     def dense(self, tensor: Any) -> Any:
         """The stored elements of a sparse or ragged tensor; any other as it is."""
         return tensor
 
-    def condenser(self, model: Any) -> Callable[[Any], Any] | None:
-        """A function from a layer's outputs to something smaller that is as finite, if that saves time."""
-        return None
+    def finite_flag(self, model: Any, tensor: Any) -> Any:
+        """As `FiniteFlags` has them, or None. XLA makes one pass of this, with no temporary."""
+        return ops.sum(ops.cast(ops.stop_gradient(tensor), "float32") * SHRINK)
 
-    def squares(self, tensors: Sequence[Any]) -> Any:
-        """The vector of each tensor's sum of squares."""
-        return ops.stack([ops.sum(ops.square(ops.cast(tensor, "float32"))) for tensor in tensors])
+    def norms(self, model: Any, tensors: Sequence[Any]) -> Any:
+        """The vector of their L2 norms, finite even where the squares overflow."""
+        wide = [ops.cast(tensor, "float32") for tensor in tensors]
+        plain, shrunk = (ops.sqrt(ops.stack([ops.sum(ops.square(x * f)) for x in wide])) for f in (1, SHRINK))
+        return ops.where(ops.isinf(plain), shrunk / SHRINK, plain)
 
-    def all_finite(self, tensors: Sequence[Any]) -> Any:
-        totals = [ops.sum(ops.cast(tensor, "float32")) for tensor in tensors]
-        return ops.isfinite(sum(totals[1:], totals[0]))
+    def stack(self, scalars: Sequence[Any]) -> Any:
+        return ops.stack(list(scalars))
+
+
+def variables_of(model: Any, optimizers: Iterable[Any]) -> list[Any]:
+    """All the state that Keras knows of, random seeds included."""
+    return [*model.variables, *model.metrics_variables, *(v for each in optimizers for v in each.variables)]
 
 
 def remade(model: Any, mode: str, attributes: Mapping[str, Any]) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -30,7 +30,9 @@ class Jax(base.Backend):
         base.remade(model, "test", {"test_step": collect, **_internals.UNCOMPILED})(None, iterator)
         return state, found
 
-    def function(self, model: Any, mode: str, original: Any, around: base.Around | None) -> base.StepFunction:
+    def function(
+        self, model: Any, mode: str, original: Any, around: base.Around | None, *, snapshot: bool
+    ) -> base.StepFunction:
         overrides: dict[str, Any] = {}
         if around:
             step = getattr(model, f"{mode}_step")
@@ -48,17 +50,22 @@ class Jax(base.Backend):
                 return {base.OUTPUTS: outputs, base.AUX: aux}, after[0]
 
             overrides[f"{mode}_step"] = tapped
-        made = None if around or model.steps_per_execution > 1 else original
+        as_it_is = not around and model.steps_per_execution == 1
+        made = (lambda state, batch: original(state, iter([batch]))) if as_it_is else None
 
         def call(state: Any, batch: Any) -> tuple[Any, dict[str, Any], Any]:
             nonlocal made
             if made is None:
                 # Under a distribution Keras asks the variables for their layouts, and they are empty by now.
                 layouts = {"_get_state_sharding_spec": lambda: _layouts(state)}
-                made = base.remade(model, mode, {**overrides, **layouts, "steps_per_execution": 1})
+                inner = base.remade(model, mode, {**overrides, **layouts, "steps_per_execution": 1})
+                made = lambda state, batch: inner(state, iter([batch]))  # noqa: E731
+                if snapshot and self.is_compiled(model):
+                    # Nested, it is not given the state's buffers, so a step that fails leaves them whole.
+                    made = jax.jit(made)
             # Unlike the other two, the predict function looks its step up when it is traced.
             with _internals.overriding(model, overrides if mode == "predict" else {}):
-                outputs, state = made(state, iter([batch]))
+                outputs, state = made(state, batch)
             return *base.unbundled(outputs), state
 
         return call
@@ -101,8 +108,13 @@ class Jax(base.Backend):
         jax.debug.callback(lambda array: receive(np.array(array)), tensor)
         return True
 
-    def await_relayed(self) -> None:
+    def await_step(self, state: Any) -> None:
+        jax.block_until_ready(state)
         jax.effects_barrier()
+
+    def watch_state(self, model: Any, optimizers: Iterable[Any], state: Any) -> Callable[[], bool]:
+        # A step returns new state, and can only take the old away.
+        return lambda: not any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(state))
 
 
 def _layouts(state: Any) -> tuple[list[Any], ...]:

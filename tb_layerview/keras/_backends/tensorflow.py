@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tb_layerview._core.guard import attempt
 from tb_layerview._measuring.tensorflow_adapter import summed_rows
 from tb_layerview.keras import _internals
-from tb_layerview.keras._backends import base, replicas
+from tb_layerview.keras._backends import base, random_streams, replicas
 from tb_layerview.keras._backends.summaries import Summaries
 from tb_layerview.keras._taps import Applied
+
+_HELD_WHOLE = 4096
 
 
 class TensorFlow(base.Backend):
@@ -31,10 +34,13 @@ class TensorFlow(base.Backend):
             raise StopIteration
         return None, found
 
-    def function(self, model: Any, mode: str, original: Any, around: base.Around | None) -> base.StepFunction:
+    def function(
+        self, model: Any, mode: str, original: Any, around: base.Around | None, *, snapshot: bool
+    ) -> base.StepFunction:
         overrides: dict[str, Any] = {}
         if around:
             step = _inlined(getattr(model, f"{mode}_step"))
+            step = random_streams.apart(step, model, original, snapshot=snapshot)
             if replicas.are_several(model):
                 return replicas.function(model, mode, step, around)
 
@@ -100,13 +106,60 @@ class TensorFlow(base.Backend):
 
     def dense(self, tensor: Any) -> Any:
         if isinstance(tensor, tf.IndexedSlices):
-            return summed_rows(tensor)
+            return _summed_rows(tensor)
         if isinstance(tensor, tf.RaggedTensor):
             return tensor.flat_values
         return tensor.values if isinstance(tensor, tf.SparseTensor) else tensor
 
-    def squares(self, tensors: Sequence[Any]) -> Any:
-        return 2 * tf.stack([tf.nn.l2_loss(tf.cast(tensor, tf.float32)) for tensor in tensors])
+    def watch_state(self, model: Any, optimizers: Iterable[Any], state: Any) -> Callable[[], bool]:
+        values = [variable.value for variable in base.variables_of(model, optimizers)]
+        before = list(map(_fingerprint, values))
+        return lambda: all(map(_is_same, before, map(_fingerprint, values)))
+
+    def finite_flag(self, model: Any, tensor: Any) -> Any:
+        if not self.host_calls_work(model):
+            return super().finite_flag(model, tensor)
+        # Without XLA a product would be a temporary as large as the tensor.
+        tensor = tf.stop_gradient(tensor)
+        return tf.cast(
+            tf.minimum(tf.reduce_min(tensor), 0) + tf.maximum(tf.reduce_max(tensor), 0), tf.float32
+        )
+
+    def norms(self, model: Any, tensors: Sequence[Any]) -> Any:
+        if not self.host_calls_work(model):
+            return super().norms(model, tensors)
+        wide = [tf.cast(tensor, tf.float32) for tensor in tensors]
+        plain = tf.sqrt(2 * tf.stack([tf.nn.l2_loss(x) for x in wide]))
+
+        def rescaled() -> Any:
+            shrunk = tf.sqrt(2 * tf.stack([tf.nn.l2_loss(x * base.SHRINK) for x in wide]))
+            return tf.where(tf.math.is_inf(plain), shrunk / base.SHRINK, plain)
+
+        return tf.cond(tf.reduce_any(tf.math.is_inf(plain)), rescaled, lambda: plain)
+
+
+def _summed_rows(slices: Any) -> Any:
+    """The rows of a sparse gradient, each once, and perhaps rows of zeros. XLA loops over `tf.unique`."""
+    if tf.__internal__.get_enclosing_xla_context() is None:
+        return summed_rows(slices)
+    indices, rows = slices.indices, tf.cast(slices.dense_shape[0], tf.int32)
+    used = tf.math.unsorted_segment_sum(tf.ones_like(indices, tf.int32), indices, rows) > 0
+    places = tf.cumsum(tf.cast(used, tf.int32), exclusive=True)
+    return tf.math.unsorted_segment_sum(
+        slices.values, tf.gather(places, indices), tf.minimum(tf.size(indices), rows)
+    )
+
+
+def _fingerprint(variable: Any) -> Any:
+    """Holding a large variable's value would make its update copy it."""
+    if isinstance(variable, tf.distribute.DistributedValues):
+        variable = variable.values[0]
+    large = variable.dtype in (tf.float32, tf.float64) and variable.shape.num_elements() > _HELD_WHOLE
+    return tf.nn.l2_loss(variable) if large else tf.convert_to_tensor(variable)
+
+
+def _is_same(before: Any, after: Any) -> bool:
+    return bool(np.array_equal(before, after, equal_nan=before.dtype.is_floating))
 
 
 def _inlined(step: Any) -> Any:

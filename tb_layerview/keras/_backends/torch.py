@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
+from tb_layerview.keras import _internals
 from tb_layerview.keras._backends import base
-from tb_layerview.torch._checks import has_witness, norms, witness
-
-_LARGE = 2**14
+from tb_layerview.torch import _internals as torch_internals
+from tb_layerview.torch import _norms
 
 
 class Torch(base.Backend):
@@ -20,7 +19,9 @@ class Torch(base.Backend):
     def batches(self, model: Any, mode: str, arguments: Sequence[Any]) -> tuple[Any, list[Any]]:
         return None, list(arguments[0])
 
-    def function(self, model: Any, mode: str, original: Any, around: base.Around | None) -> base.StepFunction:
+    def function(
+        self, model: Any, mode: str, original: Any, around: base.Around | None, *, snapshot: bool
+    ) -> base.StepFunction:
         def call(state: Any, batch: Any) -> tuple[Any, dict[str, Any], Any]:
             if around is None:
                 return original([batch]), {}, None
@@ -38,21 +39,35 @@ class Torch(base.Backend):
     def keep(self, value: Any) -> Any:
         return value.detach().clone()
 
-    def condenser(self, model: Any) -> Callable[[Any], Any] | None:
-        # Outputs that outlive the backward pass cost fresh pages on every step. Compiled, this would
-        # cost a second graph.
-        return None if self.is_compiled(model) else _condensed
+    def watch_state(self, model: Any, optimizers: Iterable[Any], state: Any) -> Callable[[], bool]:
+        tensors = [*(variable.value for variable in base.variables_of(model, optimizers)), *model.buffers()]
+        versions, random = list(map(torch_internals.version, tensors)), torch.get_rng_state()
 
-    def squares(self, tensors: Sequence[Any]) -> Any:
-        return torch.stack(norms(tensors)).square()
+        def unchanged() -> bool:
+            # A step of the user's own may have begun to apply its gradients where that cannot be seen.
+            applying = _internals.has_own_step(model) and any(p.grad is not None for p in model.parameters())
+            same = versions == list(map(torch_internals.version, tensors))
+            return same and not applying and torch.equal(random, torch.get_rng_state())
 
-    def all_finite(self, tensors: Sequence[Any]) -> Any:
-        return all(math.isfinite(tensor.sum(dtype=torch.float32)) for tensor in tensors)
+        return unchanged
 
+    def is_real_call(self) -> bool:
+        return torch.compiler.is_compiling() or (
+            torch_internals.backward_pass() < 0 and torch_internals.is_real_run()
+        )
 
-def _condensed(outputs: Any) -> Any:
-    large = type(outputs) is torch.Tensor and not outputs.is_nested and outputs.numel() > _LARGE
-    return witness(outputs) if large and has_witness(outputs) else outputs
+    def traces_taps(self, model: Any) -> bool:
+        return self.is_compiled(model)
+
+    def finite_flag(self, model: Any, tensor: Any) -> Any:
+        with torch_internals.outside_modes():
+            return _norms.finite_flag(tensor).float() if _norms.has_flag(tensor) else None
+
+    def norms(self, model: Any, tensors: Sequence[Any]) -> Any:
+        return torch.from_numpy(_norms.on_host(_norms.norms(tensors), tensors))
+
+    def stack(self, scalars: Sequence[Any]) -> Any:
+        return torch.stack(list(scalars))
 
 
 BACKEND = Torch()

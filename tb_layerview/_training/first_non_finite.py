@@ -1,0 +1,103 @@
+"""Finds the first step with a NaN or Inf that matters, and where in that step the value was made."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tb_layerview._core import marks
+from tb_layerview._core.guard import attempt, cause_of
+from tb_layerview._session.notes import Notes
+from tb_layerview._training.step_report import FiniteFlags, GradientNorms, Origin, SecondLook, StepReport
+
+
+class FirstNonFinite:
+    def __init__(self, notes: Notes) -> None:
+        self.found = False
+        self._notes = notes
+        self._look: SecondLook | None = None
+        self._by_design: set[str] | None = None
+        """The layers that have given -Inf on a sound step, as masks do. None before the first such step."""
+
+    def is_broken(self, report: StepReport, loss: float | None) -> bool:
+        """Gradients that overflow under loss scaling are no fault."""
+        if self.found:
+            return False
+        if report.broken_output or (loss is not None and not math.isfinite(loss)):
+            return True
+        if report.skipped:
+            return loss is None and self._flagged_layer(report.flags) is not None
+        return report.norms is not None and not math.isfinite(report.norms.total)
+
+    def look(self, report: StepReport) -> SecondLook:
+        """Once in a run."""
+        if self._look is None:
+            self._look = SecondLook()
+            with attempt() as outcome:
+                self._look = report.second_look() if report.second_look else self._look
+            if outcome.error:
+                self._notes.add(
+                    f"Step {report.step:,} could not be repeated to find the operation behind its NaN or Inf "
+                    f"({cause_of(outcome.error)})."
+                )
+        return self._look
+
+    def check(self, report: StepReport, loss: float | None) -> marks.NonFinite | None:
+        """The mark, at the first broken step."""
+        if not self.is_broken(report, loss):
+            if report.flags is not None and not self.found:
+                self._learn(report.flags)
+            return None
+        origin, inferred = self._locate(report, self.look(report), loss)
+        self.found = True
+        step, batch = report.step, report.batch
+        if origin.phase == "update":
+            step, batch = step - 1, batch - 1 if batch else None
+        return marks.NonFinite(step, origin.path, origin.phase, inferred, report.epoch, batch, *origin[2:])
+
+    def _learn(self, flags: FiniteFlags) -> None:
+        self._by_design = self._by_design or set()
+        self._by_design.update(flags.layers[i] for i in np.flatnonzero(flags.values == -np.inf))
+
+    def _locate(self, report: StepReport, look: SecondLook, loss: float | None) -> tuple[Origin, bool]:
+        """The origin, and whether it is only inferred from the norms."""
+        sound_loss = loss is not None and math.isfinite(loss)
+        if sound_loss and look.of_gradients:
+            return look.of_gradients, False
+        if look.of_outputs:
+            return look.of_outputs, False
+        layer = self._flagged_layer(report.flags)
+        if look.in_inputs and (report.flags is None or layer == report.flags.layers[0]):
+            return look.in_inputs._replace(path=layer), False
+        if layer is not None and not sound_loss:
+            return Origin("forward", layer), False
+        if look.in_targets and not sound_loss:
+            return look.in_targets, False
+        if loss is None and look.of_gradients:
+            return look.of_gradients, False
+
+        norms = report.unclipped_norms or report.norms
+        partly_sound = norms is not None and bool(np.isfinite(norms.values).any())
+        if norms is not None and (sound_loss or (loss is None and partly_sound)):
+            return Origin("backward", _last_broken(norms)), True
+        return Origin("loss" if look.repeated or report.flags is not None else "unknown"), False
+
+    def _flagged_layer(self, flags: FiniteFlags | None) -> str | None:
+        """The first whose output is not finite, other than a mask."""
+        if flags is None:
+            return None
+        finite = np.isfinite(flags.values)
+        for i in np.flatnonzero(~finite).tolist():
+            layer = flags.layers[i]
+            if flags.values[i] != -np.inf:
+                return layer
+            # With no sound step to go by, a mask is known by the finite output that follows it.
+            if not finite[i + 1 : i + 2].any() if self._by_design is None else layer not in self._by_design:
+                return layer
+        return None
+
+
+def _last_broken(norms: GradientNorms) -> str | None:
+    """The backward pass runs from the last layer, so the fault is at or just after this one."""
+    return next((norms.layers[i] for i in np.flatnonzero(~np.isfinite(norms.values))[::-1]), None)

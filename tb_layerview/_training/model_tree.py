@@ -1,0 +1,110 @@
+"""A model's layers and weights under their paths, found by one walk for every framework."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from tb_layerview._core import limits, paths
+from tb_layerview._core.paths import PathFilter
+from tb_layerview._core.tree import Node
+
+
+class Framework(Protocol):
+    """The questions that each framework answers about its models."""
+
+    def children(self, layer: Any) -> Iterable[tuple[str, Any]]:
+        """The layers directly inside, with their names."""
+
+    def weights(self, layer: Any) -> Iterable[tuple[str, Any]]:
+        """The layer's own, with their names."""
+
+    def layer_node(self, layer: Any, path: str) -> Node: ...
+
+    def weight_node(self, layer: Any, name: str, weight: Any, path: str) -> Node | None:
+        """None while the weight waits for a first batch to give it a shape."""
+
+    def unit_axis(self, layer: Any, rank: int) -> int | None:
+        """The axis of an output that holds its units or channels; None if it is that of the input."""
+
+    def copy(self, value: Any) -> Any:
+        """A weight's value, safe from the next update."""
+
+
+@dataclass
+class ModelTree:
+    """By path and in model order. A shared layer or tied weight is under its first path."""
+
+    framework: Framework
+    root: str = ""
+    nodes: dict[str, Node] = field(default_factory=dict)
+    layers: dict[str, Any] = field(default_factory=dict)
+    weights: dict[str, Any] = field(default_factory=dict)
+    """These three hold what the filter admits, and the rest everything."""
+    all_layers: dict[str, Any] = field(default_factory=dict)
+    all_weights: dict[str, Any] = field(default_factory=dict)
+    path_of: dict[int, str] = field(default_factory=dict)
+    """By the `id` of a layer or weight."""
+    built: bool = True
+    """False while some weight waits for the first batch."""
+    unmatched: list[str] = field(default_factory=list)
+    """A message for each of the filter's patterns that matches nothing."""
+
+    @classmethod
+    def of(
+        cls, model: Any, framework: Framework, root: str = "", selection: PathFilter | None = None
+    ) -> ModelTree:
+        """`root` is the path of the model itself."""
+        tree, selection = cls(framework, root, path_of={id(model): root}), selection or PathFilter()
+        walk = _Walk(tree, selection)
+        walk.descend(model, root)
+        tree.unmatched = selection.unmatched([root, *walk.taken])
+        return tree
+
+    def trainable(self) -> list[str]:
+        return [path for path in self.weights if self.nodes[path].trainable]
+
+
+class _Walk:
+    def __init__(self, tree: ModelTree, selection: PathFilter) -> None:
+        self.taken: dict[str, None] = {}
+        self._tree, self._selection = tree, selection
+
+    def descend(self, layer: Any, path: str) -> None:
+        tree, framework = self._tree, self._tree.framework
+        tree.all_layers[path], tree.nodes[path] = layer, framework.layer_node(layer, path)
+        declared, admitted = len(tree.nodes), self._selection.admits(path)
+        if admitted:
+            tree.layers[path] = layer
+        for name, weight in framework.weights(layer):
+            own = self._path(path, name, "weight")
+            if (node := framework.weight_node(layer, name, weight, own)) is None:
+                tree.built = False
+            elif self._is_first(weight, node):
+                tree.all_weights[own] = weight
+                if self._selection.admits(own):
+                    tree.weights[own], tree.nodes[own] = weight, node
+        for name, child in framework.children(layer):
+            own = self._path(path, name, "layer")
+            if self._is_first(child, Node(own, type=type(child).__name__)):
+                self.descend(child, own)
+        if not admitted and len(tree.nodes) == declared:
+            del tree.nodes[path]
+
+    def _path(self, parent: str, name: str, fallback: str) -> str:
+        path = paths.unique(paths.join(parent, name.strip("/") or fallback), self.taken)
+        self.taken[limits.check_name(path, "The path")] = None
+        return path
+
+    def _is_first(self, thing: Any, node: Node) -> bool:
+        """Otherwise the node becomes a link to the path that the thing already has."""
+        first = self._tree.path_of.setdefault(id(thing), node.path)
+        if (
+            first
+            and first != node.path
+            and self._selection.admits(node.path)
+            and self._selection.admits(first)
+        ):
+            self._tree.nodes[node.path] = Node(node.path, node.role, node.type, same_as=first)
+        return first == node.path

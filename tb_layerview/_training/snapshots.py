@@ -1,0 +1,85 @@
+"""Records one model's tree, and the tensors of its snapshots."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from tb_layerview._core.kinds import ACTIVATIONS, GRADIENTS, UPDATES, WEIGHTS
+from tb_layerview._core.tree import Node
+from tb_layerview._measuring import pooling
+from tb_layerview._measuring.dispatch import as_real, is_numeric
+from tb_layerview._session.notes import Notes
+from tb_layerview._session.tensors import TensorLog
+from tb_layerview._training.activations import Activations
+from tb_layerview._training.model_tree import ModelTree
+from tb_layerview._training.step_report import Read
+
+_COMPLEX = "It is complex. Its histograms hold the real and the imaginary parts together."
+
+
+class Snapshots:
+    """Each method does nothing for a kind that is not among `kinds`."""
+
+    def __init__(self, tensors: TensorLog, notes: Notes, kinds: frozenset[str], tree: ModelTree) -> None:
+        self.kinds = kinds
+        self._tensors, self._notes = tensors, notes
+        self._shapes: dict[str, tuple[int | None, ...]] = {}
+        self._weights_step: int | None = None
+        self._before: dict[str, Any] = {}
+        self.describe(tree)
+        for message in tree.unmatched:
+            notes.warn(message)
+
+    def describe(self, tree: ModelTree) -> None:
+        self.tree = tree
+        nodes = dict(tree.nodes)
+        for path, shape in self._shapes.items():
+            node = nodes.get(path) or Node(path, "output")
+            nodes[path] = replace(node, shape=shape) if node.shape is None else node
+        self._tensors.describe(nodes.values())
+
+    def weights(self, step: int, read: Read) -> None:
+        """At most once for a step."""
+        if WEIGHTS in self.kinds and step != self._weights_step:
+            self._weights_step = step
+            self._tensors.add(self._values(read, list(self.tree.weights)), WEIGHTS, step)
+            for path in self.tree.weights:
+                if "complex" in (self.tree.nodes[path].type or ""):
+                    self._notes.add(_COMPLEX, path)
+
+    def keep_weights(self, read: Read, paths: list[str]) -> None:
+        if UPDATES in self.kinds:
+            with self._notes.guard("Cannot keep a copy of the weights, which updates need"):
+                copy = self.tree.framework.copy
+                self._before = {path: copy(value) for path, value in self._values(read, paths).items()}
+
+    def updates(self, step: int, read: Read) -> None:
+        """Each copy is freed as soon as it has served."""
+        before, self._before = self._before, {}
+        with self._tensors.measuring(UPDATES, step) as updates:
+            for path in list(before):
+                with updates.reading(path):
+                    updates.add_difference(path, as_real(read(self.tree.weights[path])), before.pop(path))
+
+    def gradients(self, step: int, gradients: Mapping[str, Any], scale: float = 1.0) -> None:
+        if GRADIENTS in self.kinds:
+            with self._tensors.measuring(GRADIENTS, step) as measurements:
+                for path in filter(self.tree.weights.__contains__, gradients):
+                    with measurements.reading(path):
+                        size = self.tree.nodes[path].params or 0
+                        measurements.add(path, as_real(gradients[path]), size, scale=scale)
+
+    def activations(self, step: int, activations: Activations, split: str) -> None:
+        if ACTIVATIONS in self.kinds and activations.calls:
+            if not self._shapes.keys() >= activations.shapes.keys():
+                self._shapes = {**activations.shapes, **self._shapes}
+                self.describe(self.tree)
+            histograms = pooling.pooled(activations.calls, self._notes.guard)
+            self._tensors.add_histograms(histograms, ACTIVATIONS, step, split)
+
+    def _values(self, read: Read, paths: list[str]) -> dict[str, Any]:
+        """State that is no number, such as a vocabulary, is passed over."""
+        values = {path: read(self.tree.weights[path]) for path in paths if path in self.tree.weights}
+        return {path: as_real(value) for path, value in values.items() if is_numeric(value)}

@@ -1,0 +1,229 @@
+"""Takes the reports of one model's steps, and owns every decision on them.
+
+A framework calls, for each step: `plan`; `before_update` and `report` in either order; `after_update`; and
+`conclude` once the loss can be known. `start` and `finish` go around the run.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tb_layerview._core import marks, messages
+from tb_layerview._core.kinds import ACTIVATIONS, GRADIENTS
+from tb_layerview._session.notes import Notes
+from tb_layerview._session.schedule import Schedule
+from tb_layerview._session.session import Session
+from tb_layerview._training.activations import Activations
+from tb_layerview._training.first_non_finite import FirstNonFinite
+from tb_layerview._training.model_tree import ModelTree
+from tb_layerview._training.snapshots import Snapshots
+from tb_layerview._training.spikes import Spikes
+from tb_layerview._training.step_report import GradientNorms, Read, StepReport, Timing
+from tb_layerview._training.step_scalars import StepScalars, Write
+
+_LOOKBACK = 1024
+_IDLE_STEPS = 100
+_EVALUATION_MODE = (
+    "The model is being trained in evaluation mode, so dropout is off and normalization layers use their "
+    "moving statistics. from_pretrained returns a model in that mode; model.train() ends it."
+)
+
+
+def monitor_for(
+    session: Session, tree: ModelTree, kinds: frozenset[str], write: Write | None = None
+) -> StepMonitor:
+    return StepMonitor(
+        Snapshots(session.tensors, session.notes, kinds, tree),
+        StepScalars(session.scalars, tree.root, write),
+        session.schedule,
+        session.notes,
+        session.writer.mark,
+        alone=session.group is None,
+        speaks=session.writer.writes,
+    )
+
+
+class StepMonitor:
+    def __init__(
+        self,
+        snapshots: Snapshots,
+        scalars: StepScalars,
+        schedule: Schedule,
+        notes: Notes,
+        mark: Callable[[marks.Mark], None],
+        *,
+        alone: bool,
+        speaks: bool,
+    ) -> None:
+        """Workers see different losses, so only one that is `alone` brings a snapshot forward."""
+        self.scalars = scalars
+        self.due = False
+        """Whether the planned step is a snapshot."""
+        self._snapshots, self._schedule, self._notes, self._mark = snapshots, schedule, notes, mark
+        self._alone, self._speaks = alone, speaks
+        self._enabled = schedule.frequency.unit != "never" and bool(snapshots.kinds)
+        self._spikes, self._non_finite = Spikes(mark), FirstNonFinite(notes)
+        self._report: StepReport | None = None
+        self._read: Read | None = None
+        self._latest: tuple[int, GradientNorms | None] | None = None
+        """The step and norms of the latest report, unless its gradients are recorded."""
+        self._after_spike = self._updates_owed = self._updating = False
+        self._taken = self._taken_when_evaluated = 0
+        self._usual_seconds: float | None = None
+        self._compile_seconds = 0.0
+
+    @property
+    def tree(self) -> ModelTree:
+        return self._snapshots.tree
+
+    def describe(self, tree: ModelTree) -> None:
+        """Layers get built, frozen, replaced and moved."""
+        self._snapshots.describe(tree)
+
+    def records(self, kind: str) -> bool:
+        return kind in self._snapshots.kinds
+
+    def start(self, step: int, read: Read) -> None:
+        if self._enabled and self.tree.built:
+            self._snapshots.weights(step, read)
+
+    def plan(
+        self, step: int, *, since: int | None = None, ends_epoch: int | None = None, last: bool = False
+    ) -> bool:
+        """Sets `due`, and returns whether the step's activations are wanted. It may be asked again.
+
+        Args:
+            step: The step that comes next.
+            since: The model's previous step, if it does not take part in all.
+            ends_epoch: The 0-based epoch that is known to end with this step.
+            last: Whether the run is known to end with it.
+        """
+        schedule, idle = self._schedule, 0 if since is None else max(step - 1 - since, 0)
+        after_spike, self._after_spike = self._after_spike, False
+        epoch_is_due = ends_epoch is not None and schedule.due_after_epoch(ends_epoch)
+        if self._enabled and (after_spike or last or epoch_is_due):
+            schedule.grant(step)
+        steps = range(step - min(idle, _LOOKBACK), step + 1)
+        self.due = self._enabled and any(map(schedule.due, steps))
+        # A model that rests would otherwise have its outputs measured on every step, in vain.
+        return self.due and self.records(ACTIVATIONS) and (idle < _IDLE_STEPS or schedule.due(step))
+
+    def before_update(self, read: Read, weights: Callable[[], list[str] | None]) -> None:
+        """`weights` lists those that the step may change; None if it only accumulates gradients."""
+        if self.due or self._updates_owed:
+            with self._schedule.timed():
+                paths = weights()
+                self._updates_owed, self._updating = paths is None, paths is not None
+                self._snapshots.keep_weights(read, paths or [])
+
+    def report(self, report: StepReport) -> None:
+        self.conclude()
+        # Tensors must not outlive their step.
+        self._report = replace(report, gradients={}, activations=None) if self.due else report
+        self._latest = None if self.due else (report.step, report.norms)
+        if report.evaluation_mode:
+            self._notes.add(_EVALUATION_MODE, self.tree.root or None)
+        if report.skipped:
+            self._mark(marks.Skipped(report.step))
+        if report.timing:
+            self._account(report.timing)
+        if self._non_finite.is_broken(report, None):
+            self._non_finite.look(report)  # The update would spoil the weights that it needs.
+        if self.due:
+            with self._schedule.timed():
+                self._snapshots.gradients(report.step, report.gradients, report.gradient_scale)
+                self.add_activations(report.step, report.activations)
+
+    def after_update(self, read: Read) -> None:
+        report, updating, self._updating = self._report, self._updating, False
+        if report is None:
+            return
+        self._read = read
+        if self.due or updating:
+            with self._schedule.timed():
+                self._snapshots.weights(report.step, read)
+                self._snapshots.updates(report.step, read)
+            self._taken += 1
+            self._report_cost(report.step)
+            if report.timing:
+                self.scalars.write_overhead(report, self._schedule.share)
+        if report.scalars is not None or self._non_finite.is_broken(report, None):
+            self.conclude()
+
+    def conclude(self) -> None:
+        """Judges the latest report. A loop logs its loss after the update, so the report waits for this."""
+        report, self._report = self._report, None
+        read, self._read = self._read, None
+        if report is None:
+            return
+        self.scalars.write(report)
+        loss = self.scalars.loss(report)
+        if self.records(GRADIENTS) and self._spikes.add(report, loss) and self._alone:
+            self._after_spike = True
+        if mark := self._non_finite.check(report, loss):
+            self._mark(mark)
+            if self._speaks:
+                messages.log(marks.describe_non_finite(mark), logging.ERROR)
+            if self._enabled and self._alone and read:
+                self._snapshots.weights(report.step, read)
+                self._taken += 1
+
+    def add_activations(self, step: int, activations: Activations | None, split: str = "train") -> None:
+        if activations is not None:
+            with self._schedule.timed():
+                self._snapshots.activations(step, activations, split)
+
+    def plan_evaluation(self, *, during_training: bool) -> bool:
+        """Whether a pass's first batch gives activations: in training, if that has had a snapshot since."""
+        fresh, self._taken_when_evaluated = self._taken != self._taken_when_evaluated, self._taken
+        return self._enabled and (fresh or not during_training)
+
+    def pass_step(self, step: int, read: Read) -> None:
+        """For a model without an optimizer, which follows the run's step."""
+        if self._enabled and self._schedule.due(step):
+            self._snapshots.weights(step, read)
+
+    def end_epoch(self, step: int, epoch: int, read: Read, *, last: bool) -> None:
+        # An epoch of unknown length ends unannounced, so its last step had no snapshot. After the
+        # last epoch, early stopping or weight averaging may replace the weights that it left.
+        if self._enabled and (last or self._schedule.due_after_epoch(epoch)):
+            self._snapshots.weights(step, read)
+
+    def add_held_gradients(self, gradients: Mapping[str, Any], norms: GradientNorms) -> None:
+        """At the end, those that a model still holds. They count if they are the last update's."""
+        step, last = self._latest or (0, None)
+        same = last is not None and last.layers == norms.layers
+        if (
+            self._enabled
+            and last
+            and same
+            and np.allclose(norms.values, last.values, 1e-3, 0, equal_nan=True)
+        ):
+            self._snapshots.gradients(step, gradients)
+
+    def finish(self, step: int, read: Read | None) -> None:
+        """Without `read`, as after an error, the weights are not taken."""
+        self.conclude()
+        self._spikes.flush()
+        if self._enabled and read:
+            self._snapshots.weights(step, read)
+            self._report_cost(step)
+
+    def _account(self, timing: Timing) -> None:
+        """What a snapshot's step takes beyond a usual one, recompiles included, is the snapshot's."""
+        if timing.compiled:
+            self._schedule.set_aside(timing.seconds)
+            self._compile_seconds += timing.seconds if self.due else 0.0
+        elif not self.due:
+            usual = self._usual_seconds or timing.seconds
+            self._usual_seconds = min(0.9 * usual + 0.1 * timing.seconds, 2 * usual)
+        elif self._usual_seconds:
+            self._schedule.charge(max(timing.seconds - self._usual_seconds, 0.0))
+
+    def _report_cost(self, step: int) -> None:
+        self._mark(marks.Cost(step, self._schedule.share, self._compile_seconds))

@@ -1,0 +1,61 @@
+"""The scalars that the engine adds to the user's own: their names, their roles, and whose loss is whose."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from tb_layerview._core import paths, scalar_roles
+from tb_layerview._core.scalar_roles import NORM, RATE, TIMING, ScalarRole
+from tb_layerview._session.scalars import ScalarLog, mean_of
+from tb_layerview._training.step_report import StepReport
+
+Write = Callable[[Mapping[str, float], int], None]
+"""Takes values by name, and their step."""
+
+
+class StepScalars:
+    def __init__(self, log: ScalarLog, model: str, write: Write | None) -> None:
+        """`write` is for a framework that gathers several steps into one point."""
+        self.number = 1
+        """Tells apart the optimizers that were given the same name, or none."""
+        self._log, self._model = log, model
+        self._write = write or log.add
+        self._losses: dict[tuple[str, ...], list[str]] = {}
+        if model:
+            log.models.add(model)
+
+    def loss(self, report: StepReport) -> float | None:
+        values = self._log.losses(report.step) if report.scalars is None else report.scalars
+        names = tuple(values)
+        if names not in self._losses:
+            self._log.declare_by_name(values)
+            roles = {name: self._log.roles[name] for name in names}
+            self._losses[names] = scalar_roles.main_losses(roles, self._model)
+        return sum(mean_of(values[name]) for name in self._losses[names]) if self._losses[names] else None
+
+    def write(self, report: StepReport) -> None:
+        found: list[tuple[str, float, str, str | None]] = []
+        # The gradients of a step that loss scaling skips are no measure of anything.
+        if report.norms is not None and not report.skipped:
+            found.append((scalar_roles.GRADIENT_NORM, report.norms.total, NORM, None))
+        for rate in report.rates:
+            found.append(
+                (paths.join(scalar_roles.LEARNING_RATE, rate.optimizer), rate.value, RATE, rate.model)
+            )
+        if report.timing is not None:
+            found.append((scalar_roles.STEP_TIME, report.timing.seconds, TIMING, None))
+        self._write(self._named(found, report), report.step)
+
+    def write_overhead(self, report: StepReport, share: float) -> None:
+        self._log.add(self._named([(scalar_roles.OVERHEAD, share, TIMING, None)], report), report.step)
+
+    def _named(self, found: list[tuple[str, float, str, str | None]], report: StepReport) -> dict[str, float]:
+        """A scalar of the user's wins over ours of the same name."""
+        named, log = {}, self._log
+        for name, value, role, model in found:
+            own = paths.join(self._model, name if self.number == 1 else f"{name} ({self.number})")
+            if own not in log.users_names and own not in (report.scalars or ()):
+                if own not in log.roles:
+                    log.declare({own: ScalarRole(role, self._model if model is None else model)})
+                named[own] = value
+        return named

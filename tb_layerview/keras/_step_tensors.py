@@ -1,0 +1,82 @@
+"""Reads a tapped step's auxiliary outputs as the facts that the engine takes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import keras
+import numpy as np
+
+from tb_layerview._core.kinds import ACTIVATIONS, GRADIENTS
+from tb_layerview._measuring.dispatch import adapter_for, is_spread
+from tb_layerview._recorder.capture import Captured
+from tb_layerview._session.notes import Notes
+from tb_layerview._training.activations import Activations
+from tb_layerview._training.model_tree import ModelTree
+from tb_layerview._training.step_report import Origin, SecondLook
+from tb_layerview.keras import _aux_outputs
+from tb_layerview.keras._curves import on_host
+from tb_layerview.keras._stepper import Step
+
+_INSIDE_CONTROL_FLOW = (
+    "it runs inside control flow or a tf.function of its own, and did not run in this batch "
+    "or could not send its output from there (under XLA, nothing can)."
+)
+
+
+def gradients(step: Step, tree: ModelTree, notes: Notes) -> dict[str, Any]:
+    found = {gradient.path: tensor for gradient, tensor in step.aux.of(_aux_outputs.Gradient)}
+    if any(lost.kind == GRADIENTS for lost, _ in step.aux.of(_aux_outputs.Unreachable)):
+        notes.missing([GRADIENTS], "the step calls its optimizer inside control flow.")
+    elif tree.trainable() and not any(step.aux.of(_aux_outputs.Norms)):
+        notes.missing([GRADIENTS], "the step hands none to a Keras optimizer that the model holds.")
+    else:
+        for path in tree.trainable():
+            if path not in found:
+                notes.missing([GRADIENTS], "the optimizer gets none for this weight.", path, warn=False)
+    return found
+
+
+def activations(step: Step, tree: ModelTree, notes: Notes) -> Activations:
+    calls: dict[tuple[str, int, int], list[Any]] = defaultdict(lambda: [None, None])
+    for meaning, tensor in step.aux.of(_aux_outputs.Activation):
+        calls[meaning.path, meaning.output, meaning.call][meaning.is_mask] = tensor
+    for path, arrays in step.relayed.items():
+        calls.update(((path, 0, -1 - i), [array, None]) for i, array in enumerate(arrays))
+    found = Activations(tree)
+    for (path, position, _), (tensor, mask) in calls.items():
+        with notes.guard("Cannot read the activations", path):
+            found.add(path, position, tensor, mask, stable=True)
+    for lost, _ in step.aux.of(_aux_outputs.Unreachable):
+        if lost.kind == ACTIVATIONS and lost.path not in found.calls:
+            notes.missing([ACTIVATIONS], _INSIDE_CONTROL_FLOW, lost.path, warn=False)
+    return found
+
+
+def logged(step: Step, number: int) -> list[Captured]:
+    """What `log_scalars` and `log_tensors` were given inside a step compiled by XLA."""
+    entries: dict[tuple[int, str, str], dict[str | None, Any]] = defaultdict(dict)
+    for meaning, tensor in step.aux.of(_aux_outputs.Logged):
+        entries[meaning.entry, meaning.kind, meaning.split][meaning.name] = tensor
+    return [
+        Captured(kind, split, named.get(None, number), {n: x for n, x in named.items() if n is not None})
+        for (_, kind, split), named in entries.items()
+    ]
+
+
+def look_at(batch: Any) -> SecondLook:
+    """A compiled step cannot be repeated operator by operator, but its data can be looked at."""
+    inputs, *targets = batch if isinstance(batch, (tuple, list)) else [batch]
+    return SecondLook(in_inputs=_non_finite_in(inputs), in_targets=_non_finite_in(targets))
+
+
+def _non_finite_in(data: Any) -> Origin | None:
+    for tensor in keras.tree.flatten(data):
+        if adapter_for(tensor) and "float" in str(getattr(tensor, "dtype", "")) and not is_spread(tensor):
+            array = np.atleast_1d(on_host(tensor))
+            rows = np.flatnonzero(~np.isfinite(array).all(tuple(range(1, array.ndim))))
+            if len(rows):
+                some = len(rows) < len(array) == tensor.shape[0]
+                return Origin("input", examples=tuple(rows.tolist()) if some else None)
+    return None

@@ -1,0 +1,61 @@
+"""A call of the model, held for one step so that it can be repeated. Holding it runs no operator."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from tb_layerview.torch import _internals
+from tb_layerview.torch._nested import all_tensors
+
+
+class RandomState:
+    """Of every global generator that a model on these devices may draw from."""
+
+    def __init__(self, devices: list[Any]) -> None:
+        self._host = torch.get_rng_state(), random.getstate(), np.random.get_state()
+        modules = ((device, getattr(torch, device.type, None)) for device in devices if device.type != "cpu")
+        self._devices = [(d, m, m.get_rng_state(d)) for d, m in modules if m and hasattr(m, "get_rng_state")]
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._host[0])
+        random.setstate(self._host[1])
+        np.random.set_state(self._host[2])
+        for device, module, state in self._devices:
+            module.set_rng_state(state, device)
+
+
+class HeldCall:
+    """torch.compile traces `__init__`, and then nothing can be told of the random state."""
+
+    def __init__(self, path: str | None, args: Any, kwargs: Any, training: bool, device_type: str) -> None:
+        self.path = path
+        """Of the module that was called; None for an empty place."""
+        self.args, self.kwargs, self.training = args, kwargs, training
+        self.device_type = device_type
+        self.autocast = torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
+        self.random: RandomState | None = None
+        self.versions: list[int] | None = None
+
+    def note_state(self, devices: list[Any]) -> None:
+        self.random, self.versions = RandomState(devices), self._versions()
+
+    def is_intact(self) -> bool:
+        """Whether the inputs are still what they were."""
+        return self.versions is None or self.versions == self._versions()
+
+    @contextlib.contextmanager
+    def as_it_was(self) -> Iterator[None]:
+        if self.random:
+            self.random.restore()
+        enabled, dtype = self.autocast
+        with torch.autocast(self.device_type, dtype, enabled, cache_enabled=False):
+            yield
+
+    def _versions(self) -> list[int]:
+        return [_internals.version(tensor) for tensor in all_tensors((self.args, self.kwargs))]

@@ -1,0 +1,61 @@
+"""The tensors inside what modules take and return."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import nn
+
+MOST_OUTPUTS = 8
+
+
+def all_tensors(value: Any) -> Iterator[Any]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for child in value.values() if isinstance(value, Mapping) else value:
+            yield from all_tensors(child)
+    elif dataclasses.is_dataclass(value) or isinstance(value, torch.distributions.Distribution):
+        yield from all_tensors(getattr(value, "__dict__", None))
+
+
+def outputs_in(output: Any) -> list[Any]:
+    """The first few dense tensors of what a module returns. torch.compile traces this."""
+    if isinstance(output, torch.Tensor):
+        return [output] if output.layout == torch.strided and not output.is_nested else []
+    if isinstance(output, dict):
+        output = list(output.values())
+    if isinstance(output, nn.utils.rnn.PackedSequence):
+        return [output.data]
+    found = []
+    if isinstance(output, (tuple, list)):
+        for part in output[:MOST_OUTPUTS]:
+            found += outputs_in(part)
+    return found[:MOST_OUTPUTS]
+
+
+def copied(value: Any, tensor: Callable[[Any], Any], depth: int = 6) -> Any:
+    """New containers and plain objects, such as a cache, around what `tensor` makes of each tensor."""
+    if isinstance(value, torch.Tensor):
+        return tensor(value)
+    if not depth or callable(value):
+        return value
+    if isinstance(value, (list, tuple)):
+        parts = [copied(part, tensor, depth - 1) for part in value]
+        if all(new is old for new, old in zip(parts, value, strict=True)) and isinstance(value, tuple):
+            return value
+        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    if isinstance(value, MutableMapping):
+        twin = copy.copy(value)
+        for key, part in value.items():
+            twin[key] = copied(part, tensor, depth - 1)
+        return twin
+    if any(isinstance(part, (torch.Tensor, list, dict)) for part in getattr(value, "__dict__", {}).values()):
+        twin = copy.copy(value)
+        vars(twin).update(copied(vars(value), tensor, depth - 1))
+        return twin
+    return value

@@ -1,0 +1,64 @@
+"""Runs a job in a hand-written PyTorch loop."""
+
+import contextlib
+
+import torch
+from torch import nn
+
+import tb_layerview as lv
+from tests.contract.job import DEVICE, FEATURES, UNMASKED, WIDTH
+
+KERNEL = "weight"
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class Model(nn.Module):
+    def __init__(self, job):
+        super().__init__()
+        self.first = nn.Linear(FEATURES, WIDTH)
+        self.noise = nn.Sequential(nn.BatchNorm1d(WIDTH), nn.Dropout(0.25)) if job.stochastic else None
+        self.mask = Apply(
+            lambda x: x.masked_fill(torch.arange(WIDTH, device=x.device) >= UNMASKED, -torch.inf)
+        )
+        self.softmax = nn.Softmax(-1)
+        self.gate, self.fault = nn.Linear(1, 1, bias=False), Apply(getattr(torch, job.fault))
+        self.cell = Apply(lambda x: 2 * x) if job.cell else None
+        self.out = nn.Linear(WIDTH, 1)
+        nn.init.ones_(self.gate.weight)
+        if job.complex_weight:
+            self.out.phase = nn.Parameter(torch.full((4,), 3 + 4j), requires_grad=False)
+
+    def forward(self, x):
+        if self.cell:
+            x = self.cell(0 * x) + self.cell(x)
+        hidden = self.noise(self.first(x)) if self.noise else self.first(x)
+        return self.out(self.softmax(self.mask(hidden)) + self.fault(self.gate(x[:, :1])))
+
+
+def train(job, log_dir=None):
+    """Returns the final weights by path. Without a `log_dir` the run is not watched."""
+    torch.manual_seed(0)
+    model = Model(job).to(DEVICE)
+    optimizer = (torch.optim.Adam if job.adam else torch.optim.SGD)(model.parameters(), job.rate)
+    scaler = torch.amp.GradScaler(DEVICE, job.loss_scale or 1.0, enabled=bool(job.loss_scale))
+    options = dict(job.options)
+    frequency = options.pop("histogram_freq", "auto")
+    with lv.Recorder(log_dir, frequency) if log_dir else contextlib.nullcontext():
+        if log_dir:
+            lv.torch.watch(model, optimizer, scaler=scaler, **options)
+        for x, y in zip(torch.tensor(job.x, device=DEVICE), torch.tensor(job.y, device=DEVICE), strict=True):
+            optimizer.zero_grad()
+            loss = nn.functional.mse_loss(model(x), y)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            lv.log_scalars({"loss": loss})
+    return {name.replace(".", "/"): value.cpu().numpy() for name, value in model.state_dict().items()}

@@ -1,0 +1,107 @@
+"""Runs with several optimizers, or with one that is replaced."""
+
+import pytest
+import torch
+from torch import nn
+
+import tb_layerview as lv
+from tb_layerview.torch import watch
+from tests.torch.loops import loss_of, mlp, train
+
+pytestmark = pytest.mark.slow
+
+
+def train_and_log(model, optimizers, steps):
+    for _ in range(steps):
+        model.zero_grad()
+        (loss := loss_of(model, 0)).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        lv.log_scalars({"loss": loss})
+
+
+def curves(run, prefix):
+    return {name: run.scalars(name).values.tolist() for name in run.scalar_names() if name.startswith(prefix)}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_two_optimizers_without_names_have_a_rate_and_a_norm_each(tmp_path, order):
+    model = mlp()
+    optimizers = [
+        torch.optim.SGD(model.hidden.parameters(), 0.5),
+        torch.optim.SGD(model.head.parameters(), 0.25),
+    ]
+    with lv.Recorder(tmp_path):
+        for optimizer in optimizers:
+            watch(model, optimizer)
+        train_and_log(model, optimizers[::order], 3)
+    run = lv.read_run(tmp_path)
+    assert curves(run, "learning_rate") == {"learning_rate": [0.5] * 3, "learning_rate (2)": [0.25] * 3}
+    assert run.scalars("gradient_norm (2)").values[0] == pytest.approx(
+        run.statistic("gradient_norm", "head").values[0], rel=1e-5
+    )
+    assert run.scalars("loss").steps.tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("first", ["same weights", "some of them", "other weights", "another model"])
+def test_an_optimizer_that_is_watched_later_goes_on_counting(tmp_path, first):
+    model = mlp()
+    earlier = mlp() if first == "another model" else model
+    parts = {"some of them": (model.head, model), "other weights": (model.head, model.hidden)}
+    with lv.Recorder(tmp_path, "1 step"):
+        for each, part, rate in zip(
+            (earlier, model), parts.get(first, (earlier, model)), (0.5, 0.25), strict=True
+        ):
+            watch(each, optimizer := torch.optim.SGD(part.parameters(), rate))
+            train_and_log(each, [optimizer], 3)
+    run = lv.read_run(tmp_path)
+    assert run.scalars("loss").steps.tolist() == [1, 2, 3, 4, 5, 6]
+    assert run.histograms("head", kind="activations").count.tolist() == [24] * 6
+    rates = list(curves(run, "learning_rate").values())
+    assert rates == ([[0.5] * 3, [0.25] * 3] if "other" in first else [[0.5] * 3 + [0.25] * 3])
+
+
+def test_optimizers_of_the_same_weights_take_turns(tmp_path):
+    model = mlp()
+    optimizers = [torch.optim.Adam(model.parameters()), torch.optim.SGD(model.parameters(), 0.1)]
+    with lv.Recorder(tmp_path):
+        for optimizer in optimizers:
+            watch(model, optimizer)
+        for optimizer in optimizers * 2:
+            train_and_log(model, [optimizer], 2)
+    assert lv.read_run(tmp_path).scalars("loss").steps.tolist() == list(range(1, 9))
+
+
+def test_watching_twice_records_once(tmp_path):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    with lv.Recorder(tmp_path):
+        watch(model, optimizer)
+        watch(model, optimizer)
+        train(model, optimizer, 2)
+    assert curves(lv.read_run(tmp_path), "learning_rate") == {"learning_rate": [0.5] * 2}
+
+
+def test_one_optimizer_may_serve_two_watched_models(tmp_path):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with lv.Recorder(tmp_path, "1 step"):
+        watch(model.hidden, optimizer, name="body")
+        watch(model.head, optimizer, name="head")
+        train(model, optimizer, 3)
+    run = lv.read_run(tmp_path)
+    for path in ("body/0/weight", "head/weight"):
+        assert run.histograms(path, kind="updates").steps.tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("name", [None, "net"])
+def test_a_warm_up_is_seen_under_a_name_too(tmp_path, name):
+    model = nn.Sequential(nn.Linear(6, 3))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+    warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (step + 1) / 40)
+    with lv.Recorder(tmp_path, "4 steps"):
+        watch(model, optimizer, name=name)
+        for _ in range(40):
+            train_and_log(model, [optimizer], 1)
+            warm_up.step()
+    assert lv.diagnose(lv.read_run(tmp_path)) == []
