@@ -1,7 +1,9 @@
 import runpy
+import sys
+import sysconfig
 from pathlib import Path
 
-from setuptools import find_packages, setup
+from setuptools import Extension, find_packages, setup
 
 HERE = Path(__file__).parent
 KERAS = "keras>=3.8"
@@ -41,6 +43,18 @@ EXTRAS["dev"] = sorted(
     }
 )
 
+WINDOWS = sys.platform == "win32"
+# Optional: where it cannot be compiled, the package installs all the same and uses NumPy.
+KERNEL = Extension(
+    "tb_layerview._measuring._kernel",
+    ["tb_layerview/_measuring/_kernel.c"],
+    extra_compile_args=[] if WINDOWS else ["-O3"],  # Some Pythons pass -O2, which vectorizes little.
+    libraries=[] if WINDOWS else ["m"],
+    py_limited_api=True,
+    optional=True,
+)
+HAS_STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
+
 setup(
     name="tb-layerview",
     version=runpy.run_path(str(HERE / "tb_layerview/_core/version.py"))["VERSION"],
@@ -54,6 +68,8 @@ setup(
     package_dir={"tb_layerview._demo": "demo"},
     package_data={"tb_layerview": ["py.typed", "static/*", "static/*/*"]},
     include_package_data=False,
+    ext_modules=[KERNEL] if HAS_STABLE_ABI else [],
+    options={"bdist_wheel": {"py_limited_api": "cp310"}} if HAS_STABLE_ABI else {},
     install_requires=["tensorboard>=2.16.2", "werkzeug>=2.2", "numpy>=1.26", "google-crc32c>=1.5", "pillow"],
     extras_require=EXTRAS,
     entry_points={

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -20,7 +21,6 @@ TAIL_BINS = len(_TAIL) + 1
 LOWEST_EXPONENT = -149
 MAGNITUDE_BINS = 277
 _POWERS = np.ldexp(1.0, np.arange(LOWEST_EXPONENT + 1, LOWEST_EXPONENT + MAGNITUDE_BINS))
-_RAMP = np.arange(MAX_BINS + 1, dtype=np.float64)
 
 
 class Grid(NamedTuple):
@@ -44,15 +44,19 @@ class Grid(NamedTuple):
 
     def edges(self) -> NDArray[np.float64]:
         """The edges between bins. A bin includes its lower edge."""
-        tail = _TAIL * self.bins
-        edges: NDArray[np.float64] = np.concatenate([-tail[::-1], _RAMP[: self.bins + 1], tail + self.bins])
-        edges += self.first
+        edges = _unit_edges(self.bins) + float(self.first)
         if self.exponent < 900:
             np.ldexp(edges, self.exponent, out=edges)
         else:
             with np.errstate(over="ignore"):
                 np.ldexp(edges, self.exponent, out=edges)
         return edges
+
+
+@functools.cache
+def _unit_edges(bins: int) -> NDArray[np.float64]:
+    tail = _TAIL * bins
+    return np.concatenate([-tail[::-1], np.arange(bins + 1.0), tail + bins])
 
 
 def bulk_range(ordered: NDArray[Any]) -> tuple[float, float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tb_layerview._core import tally
-from tb_layerview._core.grid import LANDMARKS, Grid, bulk_range, thresholds
-from tb_layerview._core.pieces import CHUNK, HostPiece, Piece, sample_positions, working_dtype
+from tb_layerview._core.grid import Grid, bulk_range
+from tb_layerview._core.pieces import HostPiece, Piece, sample_positions
 from tb_layerview._core.tally import Tally
 
 KNOT_LEVELS = np.linspace(0.0, 1.0, 201)
@@ -54,15 +55,22 @@ class Histogram:
 
 def histogram_of(pieces: Sequence[Piece]) -> Histogram:
     """The histogram of all the elements of `pieces` together."""
-    only = pieces[0] if len(pieces) == 1 else None
-    if isinstance(only, HostPiece) and only.size <= CHUNK:
-        return _of_small(only.array)
-    grid, total = planned_tally(pieces)
+    grid, total = _of_one(pieces) or _planned_on_sample(pieces)
     return finish(total, grid)
 
 
 def planned_tally(pieces: Sequence[Piece]) -> tuple[Grid, Tally]:
     """A grid that suits `pieces`, and their tally on it."""
+    if found := _of_one(pieces):
+        return found[0], tally.thinned(found[1])
+    return _planned_on_sample(pieces)
+
+
+def _of_one(pieces: Sequence[Piece]) -> tuple[Grid, Tally] | None:
+    return pieces[0].planned() if len(pieces) == 1 and isinstance(pieces[0], HostPiece) else None
+
+
+def _planned_on_sample(pieces: Sequence[Piece]) -> tuple[Grid, Tally]:
     low, high = plan([planning_sample(pieces)])
     grid = Grid.spanning(low, high)
     total = tally_pieces(pieces, grid)
@@ -105,32 +113,36 @@ def with_statistics(histogram: Histogram, **extra: Any) -> Histogram:
     return replace(histogram, statistics=histogram.statistics._replace(**extra))
 
 
-def _of_small(array: NDArray[Any]) -> Histogram:
-    ordered = array.astype(working_dtype(array.dtype), order="C").reshape(-1)
-    ordered.sort()
-    finite = ordered
-    if len(ordered) and not (math.isfinite(ordered[0]) and math.isfinite(ordered[-1])):
-        first, last = ordered.searchsorted(LANDMARKS[ordered.dtype][[0, -1]])
-        finite = ordered[first:last]
-    grid = Grid.spanning(*bulk_range(finite))
-    return finish(tally.tally_sorted(ordered, thresholds(grid, ordered.dtype)), grid)
-
-
 def _knots(total: Tally) -> NDArray[np.float64]:
     sketch = total.sketch
     if not len(sketch):
         return np.full(len(KNOT_LEVELS), np.nan)
-    knots = interpolate(sketch, KNOT_LEVELS)
+    knots = _between(sketch, *_knot_ranks(len(sketch)))
     knots[0], knots[-1] = total.moments.min, total.moments.max
     return knots
 
 
 def interpolate(ordered: NDArray[Any], levels: NDArray[np.float64]) -> NDArray[np.float64]:
     """Quantiles of the evenly ranked values along the last axis of `ordered`."""
-    last = ordered.shape[-1] - 1
-    ranks = levels * last
+    return _between(ordered, *_ranks(ordered.shape[-1], levels))
+
+
+def _ranks(n: int, levels: NDArray[np.float64]) -> tuple[NDArray[Any], ...]:
+    """For each level, the ranks on either side of it and their weights."""
+    ranks = levels * (n - 1)
     lower = ranks.astype(np.intp)
     share = ranks - lower
-    below, above = ordered.take(lower, axis=-1), ordered.take(lower + 1, axis=-1, mode="clip")
-    between: NDArray[np.float64] = np.minimum(np.maximum(below * (1 - share) + above * share, below), above)
+    return lower, np.minimum(lower + 1, n - 1), 1 - share, share
+
+
+@functools.lru_cache(maxsize=64)
+def _knot_ranks(n: int) -> tuple[NDArray[Any], ...]:
+    return _ranks(n, KNOT_LEVELS)
+
+
+def _between(ordered: NDArray[Any], *ranks: NDArray[Any]) -> NDArray[np.float64]:
+    lower, upper, rest, share = ranks
+    below = ordered.take(lower, axis=-1).astype(np.float64, copy=False)
+    above = ordered.take(upper, axis=-1).astype(np.float64, copy=False)
+    between: NDArray[np.float64] = np.minimum(np.maximum(below * rest + above * share, below), above)
     return between

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tb_layerview._core import tally
-from tb_layerview._core.grid import TAIL_BINS, Grid, thresholds
+from tb_layerview._core.grid import LANDMARKS, TAIL_BINS, Grid, bulk_range, thresholds
 from tb_layerview._core.parallel import in_parallel
 from tb_layerview._core.tally import Moments, Tally
 
@@ -77,6 +77,8 @@ class HostPiece:
     """A NumPy array of any layout, read through a view, a cache-sized chunk at a time."""
 
     array: NDArray[Any]
+    bfloat16_bits: bool = False
+    """Whether the array is a 16-bit integer view of bfloat16, a type that NumPy itself lacks."""
 
     @property
     def size(self) -> int:
@@ -85,7 +87,20 @@ class HostPiece:
     def take(self, positions: NDArray[np.int64]) -> NDArray[np.float64]:
         array = self.array
         picked = array.reshape(-1)[positions] if array.flags.c_contiguous else array.flat[positions]
-        return np.asarray(picked, np.float64)
+        return np.asarray(self._numbers(picked), np.float64)
+
+    def planned(self) -> tuple[Grid, Tally] | None:
+        """A grid that suits the piece and the tally on it, if that needs no planning sample."""
+        if self.size > CHUNK:
+            return None
+        ordered = self._numbers(self.array).astype(working_dtype(self.array.dtype), order="C").reshape(-1)
+        ordered.sort()
+        finite = ordered
+        if len(ordered) and not (math.isfinite(ordered[0]) and math.isfinite(ordered[-1])):
+            first, last = ordered.searchsorted(LANDMARKS[ordered.dtype][[0, -1]])
+            finite = ordered[first:last]
+        grid = Grid.spanning(*bulk_range(finite))
+        return grid, tally.tally_sorted(ordered, thresholds(grid, ordered.dtype))
 
     def tally(self, grid: Grid) -> Tally:
         edges = thresholds(grid, working_dtype(self.array.dtype))
@@ -99,11 +114,14 @@ class HostPiece:
 
         return tally.merge(in_parallel(stretch, starts))
 
+    def _numbers(self, part: NDArray[Any]) -> NDArray[Any]:
+        return (part.astype(np.uint32) << np.uint32(16)).view(np.float32) if self.bfloat16_bits else part
+
     def _chunks(self, span: range, dtype: np.dtype[Any]) -> Iterator[NDArray[Any]]:
         array = self.array.T if self.array.flags.f_contiguous else self.array
         flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
         for start in range(span.start, max(span.stop, 1), CHUNK):
-            yield np.asarray(flat[start : min(start + CHUNK, span.stop)], dtype)
+            yield np.asarray(self._numbers(flat[start : min(start + CHUNK, span.stop)]), dtype)
 
     def _sort(self, span: range, edges: NDArray[Any]) -> Tally:
         chunks = self._chunks(span, edges.dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -49,11 +50,12 @@ class Tally:
         return int(self.magnitudes[MAGNITUDE_BINS])
 
 
-def sketch_ranks(n: int) -> NDArray[np.int64]:
-    """Which of `n` sorted values make their sketch."""
-    if n <= SKETCH:
+@functools.lru_cache(maxsize=64)
+def sketch_ranks(n: int, length: int = SKETCH) -> NDArray[np.int64]:
+    """Which of `n` sorted values make their sketch. The array is shared."""
+    if n <= length:
         return np.arange(n, dtype=np.int64)
-    return (2 * np.arange(SKETCH, dtype=np.int64) + 1) * n // (2 * SKETCH)
+    return (2 * np.arange(length, dtype=np.int64) + 1) * n // (2 * length)
 
 
 def tally_sorted(ordered: NDArray[Any], edges: NDArray[Any]) -> Tally:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tb_layerview._core.pieces import HostPiece, Piece
+from tb_layerview._core.pieces import Piece
+from tb_layerview._measuring.kernel import host_piece
 
 
 class OnDevice(NamedTuple):
@@ -67,7 +68,7 @@ class Adapter:
 
     def pieces(self, value: Any) -> list[Piece]:
         """Every element once, left where it lives."""
-        return [HostPiece(self.to_numpy(value))]
+        return [host_piece(self.to_numpy(value))]
 
     def native(self, value: Any) -> Any:
         """Something with comparison, arithmetic and indexing operators, where the value lives."""

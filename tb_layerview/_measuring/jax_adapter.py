@@ -10,9 +10,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 from numpy.typing import NDArray
 
-from tb_layerview._core.pieces import HostPiece, Piece, working_dtype
+from tb_layerview._core.pieces import Piece, working_dtype
 from tb_layerview._measuring import device
 from tb_layerview._measuring.adapter import Adapter, Held, OnDevice, is_real
+from tb_layerview._measuring.kernel import host_piece
 
 
 class JaxAdapter(Adapter):
@@ -57,7 +58,7 @@ class JaxAdapter(Adapter):
 
     def _piece(self, array: Any) -> Piece:
         if array.size <= device.SMALL or self.on_host(array):
-            return HostPiece(np.asarray(array))
+            return host_piece(np.asarray(array))
         dtype = jax.dtypes.canonicalize_dtype(working_dtype(array.dtype))
         return device.DevicePiece(array.reshape(-1), array.size, np.dtype(dtype), _Operations())
 

@@ -8,9 +8,10 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tb_layerview._core.pieces import HostPiece, Piece, Zeros, working_dtype
+from tb_layerview._core.pieces import Piece, Zeros, working_dtype
 from tb_layerview._measuring import device
 from tb_layerview._measuring.adapter import Adapter, Held, OnDevice, is_real
+from tb_layerview._measuring.kernel import host_piece
 
 _TYPES = (tf.Tensor, tf.Variable, tf.IndexedSlices, tf.SparseTensor, tf.RaggedTensor)
 
@@ -57,7 +58,7 @@ class TensorFlowAdapter(Adapter):
         tensor = dense(value)
         size = tensor.shape.num_elements()
         if size <= device.SMALL or self.on_host(tensor):
-            return [HostPiece(self.to_numpy(tensor))]
+            return [host_piece(self.to_numpy(tensor))]
         dtype = working_dtype(np.dtype(tensor.dtype.as_numpy_dtype))
         return [device.DevicePiece(tf.reshape(tensor, [-1]), size, dtype, _Operations())]
 

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from tb_layerview._core import tally
 from tb_layerview._core.errors import ArgumentTypeError
 from tb_layerview._core.grid import Grid
-from tb_layerview._core.pieces import HostPiece, Piece, Zeros
+from tb_layerview._core.pieces import Piece, Zeros
 from tb_layerview._measuring import device
 from tb_layerview._measuring.adapter import Adapter, Held, OnDevice
+from tb_layerview._measuring.kernel import host_piece
 
 _DTYPES = {np.dtype(np.float32): torch.float32, np.dtype(np.float64): torch.float64}
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
@@ -69,7 +70,9 @@ class TorchAdapter(Adapter):
             return [*self.pieces(stored), Zeros(tensor.numel() - stored.numel())]
         size = tensor.numel()
         if size <= device.SMALL or (self.on_host(tensor) and not _unknown_to_numpy(tensor)):
-            return [HostPiece(self.to_numpy(tensor))]
+            return [host_piece(self.to_numpy(tensor))]
+        if self.on_host(tensor) and tensor.dtype == torch.bfloat16:
+            return [host_piece(tensor.resolve_neg().view(torch.int16).numpy(), bfloat16_bits=True)]
         narrow = tensor.element_size() <= 2 or tensor.dtype == torch.float32 or tensor.is_mps
         dtype = np.dtype(np.float32 if narrow else np.float64)
         if self.on_host(tensor):
@@ -115,7 +118,7 @@ def _unknown_to_numpy(tensor: Any) -> bool:
 
 
 class _NarrowFloats:
-    """bfloat16 or float8 in host memory, widened a stretch at a time."""
+    """float8 in host memory, widened a stretch at a time."""
 
     def __init__(self, flat: Any) -> None:
         self._flat = flat
@@ -125,7 +128,7 @@ class _NarrowFloats:
         return _Operations().take(self._flat, positions)
 
     def tally(self, grid: Grid) -> tally.Tally:
-        return tally.merge([HostPiece(p.float().numpy()).tally(grid) for p in self._flat.split(device.CHUNK)])
+        return tally.merge([host_piece(p.float().numpy()).tally(grid) for p in self._flat.split(device.CHUNK)])
 
 
 class _Operations:

@@ -1,0 +1,17 @@
+from typing import Any
+
+from numpy.typing import NDArray
+
+def survey(
+    flat: NDArray[Any], format: str, centre: float, portable: bool = False, /
+) -> tuple[tuple[int, float, float, float, float, float], bytes, bytes, bytes, int]:
+    """Of the finite elements: the arguments of `moments_about`, the magnitudes (int64), the cells' bounds
+    and ranks (float64), and the count of the fullest interval.
+
+    Magnitudes and cells are of the offsets from `centre`. `portable` goes without AVX2, for tests.
+    """
+
+def members(flat: NDArray[Any], format: str, centre: float, wanted: NDArray[Any], count: int, /) -> bytearray:
+    """As float64, the first `count` elements that share a cell with `centre` plus any of `wanted`."""
+
+def uses_avx2() -> bool: ...

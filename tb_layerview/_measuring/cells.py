@@ -1,0 +1,116 @@
+"""Reads a tally off the kernel's cells, which `_kernel.c` describes.
+
+Most tensors need one pass. Where a cell is too coarse, because it holds too many of the elements
+or an edge runs through it, its elements are fetched and sorted. So every count is exact.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tb_layerview._core import tally
+from tb_layerview._core.grid import Grid, bulk_range
+from tb_layerview._core.tally import SKETCH, Moments, Tally
+from tb_layerview._measuring import _kernel
+
+_FULLEST = 1 / 400
+"""The most that a cell may hold, and so add to a quantile's rank error, without being sorted."""
+
+
+class TooCoarse(Exception):
+    """The cells cannot describe the tensor, or only by sorting most of it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    flat: NDArray[Any]
+    format: str
+    centre: float
+    moments: Moments
+    magnitudes: NDArray[np.int64]
+    bounds: NDArray[np.float64]
+    """The lower and the upper bound of each cell in turn, and then infinity."""
+    ranks: NDArray[np.float64]
+    """The elements in the cells that lie before each bound."""
+    fullest: int
+
+    def tally(self, grid: Grid | None) -> tuple[Grid, Tally]:
+        """Without a grid, it takes one that suits the elements."""
+        sketch = self._sketch(SKETCH)
+        grid = grid or self._plan(sketch)
+        return grid, Tally(self.flat.size, self.moments, self._below(grid.edges()), self.magnitudes, sketch)
+
+    def _plan(self, sketch: NDArray[np.float64]) -> Grid:
+        _, low, high, _, _ = self.moments
+        if low < high and sketch[len(sketch) // 20] == sketch[-1 - len(sketch) // 20]:
+            # Nearly all elements are equal, and the sketch has too few of the others.
+            sketch = self._sketch(16 * SKETCH)
+            sketch[0], sketch[-1] = low, high
+        return Grid.spanning(*bulk_range(sketch))
+
+    def _sketch(self, length: int) -> NDArray[np.float64]:
+        n, low, high, _, _ = self.moments
+        wanted = tally.sketch_ranks(n, length)
+        sketch: NDArray[np.float64] = np.interp(wanted + 0.5, self.ranks, self.bounds)
+        if self.fullest > n * _FULLEST:
+            counts = self.ranks[1::2] - self.ranks[:-1:2]
+            crowded = (counts > n * _FULLEST) & (self.bounds[:-1:2] < self.bounds[1::2])
+            ordered, before = self._sorted(crowded)
+            cells = self.ranks[1::2].searchsorted(wanted, "right")
+            inside = crowded[cells]
+            sketch[inside] = ordered[(wanted - before[cells])[inside]]
+        np.maximum(sketch, low, out=sketch)
+        return np.minimum(sketch, high, out=sketch)
+
+    def _below(self, edges: NDArray[np.float64]) -> NDArray[np.int64]:
+        places = self.bounds.searchsorted(edges)
+        below = self.ranks[places].astype(np.int64)
+        inside = (places & 1) & (self.bounds[places] != edges)
+        if inside.any():
+            (cutting,) = inside.nonzero()
+            cells = places[cutting] // 2
+            ordered, before = self._sorted(np.bincount(cells, minlength=len(self.ranks) // 2) > 0)
+            below[cutting] = before[cells] + ordered.searchsorted(edges[cutting])
+        return below
+
+    def _sorted(self, chosen: NDArray[np.bool_]) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+        """The elements of the chosen cells; and for each cell, how many others come before it."""
+        counts = (self.ranks[1::2] - self.ranks[:-1:2]).astype(np.int64)
+        count = int(counts[chosen].sum())
+        if count > self.flat.size // 2:
+            raise TooCoarse
+        middles = (self.bounds[:-1].reshape(-1, 2)[chosen] - self.centre).mean(axis=1)
+        ordered = np.frombuffer(_kernel.members(self.flat, self.format, self.centre, middles, count))
+        ordered.sort()
+        return ordered, np.cumsum(np.where(chosen, 0, counts))
+
+
+def survey(flat: NDArray[Any], format: str) -> Cells:
+    """`flat` is contiguous, and must stay as it is while the cells are in use."""
+    cells = _about(flat, format, 0.0)
+    n, low, high, mean, std = cells.moments
+    if (low or high) and n and not 1e-120 < max(-low, high) < 1e120:
+        raise TooCoarse  # The squares overflow or vanish.
+    cancels = abs(mean) > 8 * std
+    if cancels or cells.fullest > n * _FULLEST:
+        # A narrow tensor far from zero fills few cells, but its offsets from a round number fill many.
+        step = 2.0 ** (math.frexp(high - low)[1] - 4)
+        centre = mean - math.remainder(mean, step) if low < high else low
+        least, most = sorted([centre / 2, centre * 2])
+        if least <= low and high <= most:  # Then the subtraction is exact.
+            return replace(_about(flat, format, centre), magnitudes=cells.magnitudes)
+    if cancels:
+        raise TooCoarse
+    return cells
+
+
+def _about(flat: NDArray[Any], format: str, centre: float) -> Cells:
+    sums, magnitudes, bounds, ranks, fullest = _kernel.survey(flat, format, centre)
+    moments = tally.moments_about(*sums) if sums[0] else tally.NO_MOMENTS
+    counts = np.frombuffer(magnitudes, np.int64)
+    return Cells(flat, format, centre, moments, counts, np.frombuffer(bounds), np.frombuffer(ranks), fullest)
