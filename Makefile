@@ -4,16 +4,18 @@ BIN := $(VENV)/bin
 OLDEST := .venv-oldest
 BACKENDS := tensorflow jax torch
 PYTEST := OMP_NUM_THREADS=1 TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/pytest -q -p no:cacheprovider --durations=8
-DEV := $(VENV)/.dev node_modules/.package-lock.json
+KERNEL := tb_layerview/_measuring/_kernel
+DEV := $(VENV)/.dev $(KERNEL).abi3.so node_modules/.package-lock.json
 
-.PHONY: demo test quick lint oldest bench browser test-rest $(BACKENDS:%=test-keras-%)
+.PHONY: demo test quick lint oldest bench browser kernel sanitize compiler test-rest $(BACKENDS:%=test-keras-%)
 
 demo: $(VENV)/.demo ## Train the examples and serve them live
+	@$(MAKE) --silent kernel
 	$(BIN)/tb-layerview demo $(ARGS)
 
 # Keras takes its backend once in a process, so its tests run once for each.
-test: $(DEV) browser ## Every check and every test
-	$(MAKE) -j2 --keep-going test-rest $(BACKENDS:%=test-keras-%) lint
+test: compiler $(DEV) browser ## Every check and every test
+	$(MAKE) -j2 --keep-going test-rest $(BACKENDS:%=test-keras-%) lint sanitize
 
 test-rest: $(DEV)
 	KERAS_BACKEND=tensorflow $(PYTEST) --ignore=tests/keras -k "not with_keras"
@@ -22,7 +24,21 @@ $(BACKENDS:%=test-keras-%): test-keras-%: $(DEV)
 	KERAS_BACKEND=$* $(PYTEST) tests/keras tests/contract -k "not with_watch"
 
 quick: $(DEV) ## The tests that need no framework, server or browser
-	$(PYTEST) -m "not slow" tests/core tests/events tests/recorder tests/samplers tests/runs tests/health tests/cli
+	$(PYTEST) -m "not slow" tests/core tests/events tests/recorder tests/samplers tests/runs tests/health tests/cli \
+		tests/measuring/test_kernel.py
+
+kernel: $(KERNEL).abi3.so ## Build the histogram kernel in place, if there is a compiler
+
+# Python itself is not instrumented, so the run time is preloaded, and its own leaks are not reported.
+sanitize: compiler $(VENV)/.dev $(KERNEL).abi3.so ## The kernel's tests under ASan and UBSan
+	mkdir -p build
+	gcc -shared -fPIC -std=c99 -O2 -g -Wall -Wextra -Wno-unused-parameter -Werror \
+		-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \
+		-isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+		$(KERNEL).c -o build/sanitized_kernel.so -lm
+	SANITIZED_KERNEL=build/sanitized_kernel.so PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so.6)" \
+		$(PYTEST) --capture=sys tests/measuring/test_kernel.py
 
 lint: $(DEV)
 	$(BIN)/ruff check
@@ -49,6 +65,9 @@ browser:
 	@test -n "$$CHROMIUM" || command -v chromium chromium-browser google-chrome >/dev/null \
 		|| $(call apt,chromium,Install Chromium or set CHROMIUM to its path.)
 
+compiler:
+	@command -v gcc >/dev/null || $(call apt,gcc libc6-dev,Install gcc.)
+
 # Installs a system package where apt can, and otherwise says what is needed.
 apt = { sudo=$$([ $$(id -u) = 0 ] || echo sudo); command -v apt-get >/dev/null \
 	&& $$sudo apt-get update -q && $$sudo apt-get install -y -q $(1) || { echo "$(2)" >&2; exit 1; }; }
@@ -63,6 +82,12 @@ $(VENV)/.demo: setup.py | $(BIN)/python
 $(VENV)/.dev: setup.py requirements-dev.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q -r requirements-dev.txt
 	touch $@
+
+# The old build goes first, so that a failed one leaves nothing stale.
+$(KERNEL).abi3.so: $(KERNEL).c setup.py | $(BIN)/python
+	rm -f $@
+	$(BIN)/python -c "import setuptools" 2>/dev/null || $(BIN)/python -m pip install -q setuptools
+	$(BIN)/python setup.py -q build_ext --inplace --force
 
 node_modules/.package-lock.json: package-lock.json
 	@command -v npm >/dev/null || $(call apt,npm,Install Node.js 20 or newer.)

@@ -66,7 +66,7 @@ setup(
     # The scripts of demo/ ship in the wheel as a private package, from that one source.
     packages=[*find_packages(include=["tb_layerview", "tb_layerview.*"]), "tb_layerview._demo"],
     package_dir={"tb_layerview._demo": "demo"},
-    package_data={"tb_layerview": ["py.typed", "static/*", "static/*/*"]},
+    package_data={"tb_layerview": ["py.typed", "static/*", "static/*/*", "_measuring/*.pyi"]},
     include_package_data=False,
     ext_modules=[KERNEL] if HAS_STABLE_ABI else [],
     options={"bdist_wheel": {"py_limited_api": "cp310"}} if HAS_STABLE_ABI else {},

@@ -7,6 +7,7 @@ the lowest and highest in brackets. Needs the `dev` extra, and Linux for the fig
 """
 
 import argparse
+import itertools
 import multiprocessing
 import re
 import statistics
@@ -16,6 +17,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -23,6 +25,7 @@ import tb_layerview as lv
 from tb_layerview._core.histogram import histogram_of
 from tb_layerview._core.pieces import HostPiece
 from tb_layerview._events import framing
+from tb_layerview._measuring import kernel
 from tb_layerview._recorder import active
 
 
@@ -69,9 +72,15 @@ def snapshots(directory, arrays, title, rounds, peers):
     constants = {path: tf.constant(array) for path, array in arrays.items()}
     stock = tf.summary.create_file_writer(str(directory / "stock"))
 
-    def ours(step):
-        rec.log_tensors(tensors, step=step)
+    steps = itertools.count()
+
+    def ours(_):
+        rec.log_tensors(tensors, step=next(steps))
         rec.flush()
+
+    def without_kernel(step):
+        with mock.patch.object(kernel, "FAILURE", "it is turned off"):
+            ours(step)
 
     def add_histogram(step):
         for path, tensor in tensors.items():
@@ -79,6 +88,7 @@ def snapshots(directory, arrays, title, rounds, peers):
         writer.flush()
 
     contenders = {
+        "without the kernel": without_kernel,
         "stock Keras": lambda step: stock_histograms(stock, constants, step),
         "add_histogram": add_histogram,
         "histc with min and max": lambda _: [
@@ -93,7 +103,7 @@ def snapshots(directory, arrays, title, rounds, peers):
 def large(directory, args):
     size = 600_000 if args.quick else 1_000_000
     count = 1 if args.quick else 25
-    peers = ["stock Keras", "add_histogram", "histc with min and max", "one sum"]
+    peers = ["stock Keras", "without the kernel", "add_histogram", "histc with min and max", "one sum"]
     title = "Snapshot, written and flushed, of {:,} x {:,} float32"
     snapshots(directory / "many", weights(count, size), title.format(count, size), args.rounds, peers)
     # The stock histogram needs 250 bytes an element, which is too much for one tensor of this size.
@@ -104,30 +114,38 @@ def large(directory, args):
 
 def small(directory, args):
     count = 30 if args.quick else 3_000
-    snapshots(
-        directory, weights(count, 1_024), f"Snapshot of {count:,} x 1,024", args.rounds, ["add_histogram"]
-    )
+    peers = ["add_histogram", "histc with min and max"]
+    snapshots(directory, weights(count, 1_024), f"Snapshot of {count:,} x 1,024", args.rounds, peers)
+
+
+def model(directory, args):
+    import transformers
+
+    config = transformers.DistilBertConfig(**({"n_layers": 1, "vocab_size": 100} if args.quick else {}))
+    arrays = {name: t.numpy() for name, t in transformers.DistilBertModel(config).state_dict().items()}
+    title = f"Snapshot of an untrained DistilBERT, {len(arrays)} tensors"
+    snapshots(directory, arrays, title, args.rounds, ["without the kernel", "histc with min and max"])
 
 
 def resident(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-def extra_memory(directory, size, stock):
-    def snapshot(array):
+def extra_memory(directory, count, size, stock):
+    def snapshot(tensors):
         if stock:
-            stock_histograms(tf.summary.create_file_writer(str(directory)), {"w": array}, 0)
+            stock_histograms(tf.summary.create_file_writer(str(directory)), tensors, 0)
         else:
             with lv.Recorder(tempfile.mkdtemp(dir=directory)) as rec:
-                rec.log_tensors({"w": array})
+                rec.log_tensors(tensors)
 
     if stock:
         import tensorflow as tf
-    array = np.random.default_rng(0).standard_normal(size, np.float32)
-    snapshot(array[:10])
+    tensors = weights(count, size)
+    snapshot(weights(1, 10))
     Path("/proc/self/clear_refs").write_text("5")  # Resets this process's peak.
     before = resident("VmRSS")
-    snapshot(array)
+    snapshot(tensors)
     return resident("VmHWM") - before
 
 
@@ -148,12 +166,12 @@ def memory(directory, args):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             return pool.submit(function, directory, *arguments).result()
 
-    print("\nExtra memory for one tensor")
+    print("\nExtra memory for a snapshot")
     scale = 100 if args.quick else 1
-    for size, stock in [(10**7, False), (10**8, False), (10**7, True)]:
-        extra = alone(extra_memory, size // scale, stock)
+    for count, size, stock in [(25, 10**6, False), (1, 10**7, False), (1, 10**8, False), (1, 10**7, True)]:
+        extra = alone(extra_memory, count, size // scale, stock)
         who = "stock Keras" if stock else "tb-layerview"
-        print(f"  {who:<14}{size // scale:>12,} elements {extra / 1e6:8.1f} MB")
+        print(f"  {who:<14}{count:>3} x {size // scale:>11,} elements {extra / 1e6:8.1f} MB")
     print("The recording process:", alone(memory_over_steps, 10**6 // scale))
 
 
@@ -284,6 +302,7 @@ def start_up(directory, args):
 ROWS = {
     "large": large,
     "small": small,
+    "model": model,
     "memory": memory,
     "growth": growth,
     "bytes": sizes,

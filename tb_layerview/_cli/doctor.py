@@ -7,6 +7,7 @@ import importlib.metadata
 import re
 import shlex
 import shutil
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from tb_layerview._events import metadata, payload, records
 from tb_layerview._events.files import is_event_file
 from tb_layerview._events.scanning import Scan
 from tb_layerview._events.storage import Location, locate
+from tb_layerview._measuring import kernel
 from tb_layerview._runs.reading import read_runs
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
@@ -58,8 +60,22 @@ def _examine(root: Location | None) -> Iterator[Result]:
         yield from _check_installation(command, found)
         if root is not None and not root.appendable:
             yield from _check_remote(str(root).partition(":")[0], found)
+    yield _check_kernel()
     if root is not None:
         yield from _check_logdir(root)
+
+
+def _check_kernel() -> Result:
+    """Of this environment and not TensorBoard's, since it is the training that needs it."""
+    if kernel.FAILURE is None:
+        vectors = ", with AVX2" if kernel.uses_avx2() else ""
+        return Result(OK, f"Histograms are taken by the compiled kernel{vectors}.")
+    return Result(
+        NOTE,
+        f"Histograms are taken by NumPy, which is slower. The kernel is not in use: {kernel.FAILURE}.",
+        f"With a C compiler and Python's headers, run: {shlex.quote(sys.executable)} -m pip install "
+        f"--force-reinstall --no-deps --no-cache-dir tb-layerview=={VERSION}",
+    )
 
 
 def _check_installation(command: str, found: Installation) -> Iterator[Result]:

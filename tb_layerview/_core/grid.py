@@ -74,8 +74,12 @@ def bulk_range(ordered: NDArray[Any]) -> tuple[float, float]:
     return max(least, low - margin), min(most, high + margin)
 
 
+@functools.lru_cache(maxsize=1024)
 def thresholds(grid: Grid, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """The grid's edges in `dtype`, such that `x < threshold` says the same as `x < edge`."""
+    """The grid's edges in `dtype`, such that `x < threshold` says the same as `x < edge`.
+
+    Tensors of one model have few distinct grids, so the array is kept and shared.
+    """
     edges = grid.edges()
     if dtype == np.float64:
         return edges

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,7 +110,9 @@ def finish(total: Tally, grid: Grid) -> Histogram:
 
 
 def with_statistics(histogram: Histogram, **extra: Any) -> Histogram:
-    return replace(histogram, statistics=histogram.statistics._replace(**extra))
+    # `dataclasses.replace` takes twice as long, and this runs for every tensor.
+    h = histogram
+    return Histogram(h.statistics._replace(**extra), h.grid, h.below, h.magnitudes, h.knots, h.estimated)
 
 
 def _knots(total: Tally) -> NDArray[np.float64]:

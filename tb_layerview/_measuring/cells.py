@@ -20,10 +20,11 @@ from tb_layerview._measuring import _kernel
 
 _FULLEST = 1 / 400
 """The most that a cell may hold, and so add to a quantile's rank error, without being sorted."""
+_MOST_SORTED = 2**19
 
 
 class TooCoarse(Exception):
-    """The cells cannot describe the tensor, or only by sorting most of it."""
+    """The cells cannot describe the tensor, or only by sorting much of it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +83,7 @@ class Cells:
         """The elements of the chosen cells; and for each cell, how many others come before it."""
         counts = (self.ranks[1::2] - self.ranks[:-1:2]).astype(np.int64)
         count = int(counts[chosen].sum())
-        if count > self.flat.size // 2:
+        if count > min(self.flat.size // 2, _MOST_SORTED):
             raise TooCoarse
         middles = (self.bounds[:-1].reshape(-1, 2)[chosen] - self.centre).mean(axis=1)
         ordered = np.frombuffer(_kernel.members(self.flat, self.format, self.centre, middles, count))

@@ -39,6 +39,8 @@ def uses_avx2() -> bool:
 
 
 class KernelPiece(HostPiece):
+    """It leaves to NumPy the rare stretch that the kernel's cells are too coarse for."""
+
     def planned(self) -> tuple[Grid, Tally] | None:
         array = _in_memory_order(self.array)
         if self.size <= self._stretch(array):

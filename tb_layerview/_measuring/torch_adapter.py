@@ -128,7 +128,9 @@ class _NarrowFloats:
         return _Operations().take(self._flat, positions)
 
     def tally(self, grid: Grid) -> tally.Tally:
-        return tally.merge([host_piece(p.float().numpy()).tally(grid) for p in self._flat.split(device.CHUNK)])
+        return tally.merge(
+            [host_piece(p.float().numpy()).tally(grid) for p in self._flat.split(device.CHUNK)]
+        )
 
 
 class _Operations:

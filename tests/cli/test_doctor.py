@@ -14,6 +14,7 @@ import tb_layerview as lv
 from tb_layerview._cli import installation
 from tb_layerview._cli.main import main
 from tb_layerview._events import records
+from tb_layerview._measuring import kernel
 
 pytestmark = pytest.mark.slow
 
@@ -82,6 +83,14 @@ def test_a_sound_installation_and_log_have_no_problem(doctor, installed, tmp_pat
     status, text = doctor(tmp_path)
     assert (status, text.splitlines()[-1]) == (0, "No problems found.")
     assert r"1 run with data: run\x1b[2J" in text
+
+
+def test_it_says_what_takes_the_histograms_and_numpy_is_no_problem(doctor, installed, monkeypatch):
+    assert "by the compiled kernel" in doctor()[1]
+    monkeypatch.setattr(kernel, "FAILURE", "it is not built")
+    status, text = doctor()
+    assert status == 0
+    assert "by NumPy, which is slower. The kernel is not in use: it is not built." in text
 
 
 def test_a_plugin_in_another_environment_than_tensorboard_is_found_out(doctor, environment):

@@ -9,6 +9,7 @@ import tensorflow as tf
 import torch
 
 import tb_layerview as lv
+from tb_layerview._core.histogram import histogram_of
 from tb_layerview._measuring import device, units
 from tb_layerview._measuring.dispatch import adapter_of, pieces_of
 from tests.reference import assert_matches
@@ -118,6 +119,17 @@ def test_the_caller_may_change_a_value_once_it_is_logged(tmp_path, make):
     assert (run.scalars("x/0").values.tolist(), run.histograms("x").max.tolist()) == ([1], [1])
 
 
+def test_the_kernel_reads_subnormals_on_a_thread_that_flushes_them_and_leaves_it_so():
+    array = NORMAL * np.float32(1e-41)
+    assert torch.set_flush_denormal(True)
+    try:
+        found = histogram_of(pieces_of(array))
+        assert not (array * 2).any()
+    finally:
+        torch.set_flush_denormal(False)
+    assert (found.statistics.zeros, found.statistics.max) == (np.sum(array == 0), array.max())
+
+
 def test_sparse_tensors_count_as_their_dense_equivalent(tmp_path):
     dense = np.array([[0, 0], [3, 5], [0, 0]], np.float32)
     tensors = {
@@ -130,7 +142,18 @@ def test_sparse_tensors_count_as_their_dense_equivalent(tmp_path):
         assert_matches(run.histograms(path), 0, dense)
 
 
-def test_zeros_are_counted_on_a_thread_that_flushes_subnormals(tmp_path):
+@pytest.mark.parametrize("failure", [None, "it is turned off"])
+def test_torchs_bfloat16_is_read_in_place(tmp_path, monkeypatch, failure):
+    monkeypatch.setattr("tb_layerview._measuring.kernel.FAILURE", failure)
+    tensor = to_torch(CASES["bfloat16"]).reshape(100, -1).T
+    (piece,) = pieces_of(tensor)
+    assert piece.array.ctypes.data == tensor.data_ptr()
+    assert_matches(log(tmp_path, {"x": tensor}).histograms("x"), 0, CASES["bfloat16"])
+
+
+@pytest.mark.parametrize("failure", [None, "it is turned off"])
+def test_zeros_are_counted_on_a_thread_that_flushes_subnormals(tmp_path, monkeypatch, failure):
+    monkeypatch.setattr("tb_layerview._measuring.kernel.FAILURE", failure)
     assert torch.set_flush_denormal(True)
     try:
         run = log(tmp_path, {"x": CASES["mostly zeros"]})

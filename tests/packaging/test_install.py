@@ -18,6 +18,12 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 SOURCES = ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE", "tb_layerview", "demo")
 
+RECORD = """
+import numpy, tb_layerview as lv
+with lv.Recorder("run") as recorder:
+    recorder.log_tensors({"w": numpy.arange(1e5)})
+"""
+
 
 def run(*command, cwd=None):
     result = subprocess.run([*map(str, command)], cwd=cwd, capture_output=True, text=True, check=False)
@@ -31,7 +37,7 @@ def forms(tmp_path_factory):
     source = tmp_path_factory.mktemp("source")
     for name in SOURCES:
         if (ROOT / name).is_dir():
-            shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+            shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__", "*.so"))
         else:
             shutil.copy(ROOT / name, source)
     run("git", "init", "-q", cwd=source)
@@ -64,10 +70,11 @@ def scripts(tmp_path_factory, forms):
     return directory
 
 
-def test_the_wheel_is_pure_and_ships_the_tab_and_the_demos(forms):
+def test_the_wheel_has_the_stable_abi_and_ships_the_kernel_the_tab_and_the_demos(forms):
     names = set(zipfile.ZipFile(forms["wheel"]).namelist())
 
-    assert forms["wheel"].name.endswith("py3-none-any.whl")
+    assert "-cp310-abi3-" in forms["wheel"].name
+    assert "tb_layerview/_measuring/_kernel.abi3.so" in names
     static = [path for path in (ROOT / "tb_layerview" / "static").rglob("*") if path.is_file()]
     assert {path.relative_to(ROOT).as_posix() for path in static} <= names
     assert {f"tb_layerview/_demo/{path.name}" for path in (ROOT / "demo").glob("*.py")} <= names
@@ -88,6 +95,31 @@ def test_the_tab_works_without_a_framework(tmp_path, forms, scripts, form):
         chart = tab.locator('section[data-layer="dense"] figure[data-chart="weights"][aria-busy="false"]')
         chart.wait_for(timeout=90_000)
         assert chart.count() == 1
+
+
+@pytest.mark.parametrize(
+    ("compiler", "method"), [("no-such-compiler", "NumPy"), ("gcc", "the compiled kernel")]
+)
+def test_it_installs_and_records_with_or_without_a_compiler(
+    tmp_path, monkeypatch, forms, scripts, compiler, method
+):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setenv("PATH", f"{scripts}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    run(
+        scripts / "pip",
+        "install",
+        "-q",
+        "--no-compile",
+        "--no-cache-dir",
+        "--no-deps",
+        "--force-reinstall",
+        forms["sdist"],
+    )
+    run(scripts / "python", "-c", RECORD, cwd=tmp_path)
+
+    assert lv.read_run(tmp_path / "run").histograms("w").max.tolist() == [99_999]
+    assert f"Histograms are taken by {method}" in run(scripts / "tb-layerview", "doctor", cwd=tmp_path)
 
 
 def test_without_a_framework_the_demo_says_what_to_install(tmp_path, scripts):
