@@ -32,7 +32,7 @@ kernel: $(KERNEL).abi3.so ## Build the histogram kernel in place, if there is a 
 # Python itself is not instrumented, so the run time is preloaded, and its own leaks are not reported.
 sanitize: compiler $(VENV)/.dev $(KERNEL).abi3.so ## The kernel's tests under ASan and UBSan
 	mkdir -p build
-	gcc -shared -fPIC -std=c99 -O2 -g -Wall -Wextra -Wno-unused-parameter -Werror \
+	gcc -shared -fPIC -std=c99 -O1 -g1 -Wall -Wextra -Wno-unused-parameter -Werror \
 		-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \
 		-isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
 		$(KERNEL).c -o build/sanitized_kernel.so -lm

@@ -109,15 +109,16 @@ INLINE int read_block(const Tensor *tensor, size_t start, Block *block) {
         memcpy(block->doubles, data, (size_t)n * 8);
         if (centre != 0) for (int i = 0; i < n; i++) block->doubles[i] -= centre;
     } else {
-        if (tensor->format == 'f') memcpy(block->floats, data, (size_t)n * 4);
-        else if (tensor->format == 'e') for (int i = 0; i < n; i++) block->floats[i] = of_float16(half_at(data, i));
-        else for (int i = 0; i < n; i++) block->floats[i] = float_of(half_at(data, i) << 16);
+        float *floats = block->floats;
+        if (tensor->format == 'f') memcpy(floats, data, (size_t)n * 4);
+        else if (tensor->format == 'e') for (int i = 0; i < n; i++) floats[i] = of_float16(half_at(data, i));
+        else for (int i = 0; i < n; i++) floats[i] = float_of(half_at(data, i) << 16);
         if (centre == 0) {
             find_keys(block, 1);
             /* Floats will do if none is subnormal, and their squares neither overflow nor all vanish. */
             if (!block->past || (block->lowest > FLOAT_BIAS && abs(block->past - 1023) < 50)) return 1;
         }
-        for (int i = 0; i < n; i++) block->doubles[i] = block->floats[i] - centre;
+        for (int i = 0; i < n; i++) block->doubles[i] = floats[i] - centre;
     }
     for (find_keys(block, 0); block->past == POWERS; find_keys(block, 0)) {
         int kept = 0;
@@ -167,7 +168,8 @@ INLINE void scan(const Tensor *tensor, Survey *survey) {
             ADD_SUMS(double, block.doubles, block.size, survey)
         }
         if (block.past) cover(survey, block.lowest, block.past);
-        const size_t ahead = start + 2 * BLOCK <= tensor->size ? start + BLOCK : start, n = (size_t)block.size;
+        const size_t ahead = start + 2 * BLOCK <= tensor->size ? start + BLOCK : start;
+        const size_t n = (size_t)block.size;
         size_t i = 0;
         for (; i + 8 <= n; i += 8) {
             PREFETCH(tensor->data + (ahead + i) * tensor->width);

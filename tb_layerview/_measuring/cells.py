@@ -97,7 +97,7 @@ def survey(flat: NDArray[Any], format: str) -> Cells:
     n, low, high, mean, std = cells.moments
     if (low or high) and n and not 1e-120 < max(-low, high) < 1e120:
         raise TooCoarse  # The squares overflow or vanish.
-    cancels = abs(mean) > 8 * std
+    cancels = abs(mean) > 8 * std  # The variance is then a small difference of large sums.
     if cancels or cells.fullest > n * _FULLEST:
         # A narrow tensor far from zero fills few cells, but its offsets from a round number fill many.
         step = 2.0 ** (math.frexp(high - low)[1] - 4)
