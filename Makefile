@@ -85,9 +85,9 @@ $(VENV)/.dev: setup.py requirements-dev.txt | $(BIN)/python
 
 # The old build goes first, so that a failed one leaves nothing stale.
 $(KERNEL).abi3.so: $(KERNEL).c setup.py | $(BIN)/python
-	rm -f $@
+	rm -rf $@ build/kernel
 	$(BIN)/python -c "import setuptools" 2>/dev/null || $(BIN)/python -m pip install -q setuptools
-	$(BIN)/python setup.py -q build_ext --inplace --force
+	$(BIN)/python setup.py -q build_ext --inplace --build-lib build/kernel
 
 node_modules/.package-lock.json: package-lock.json
 	@command -v npm >/dev/null || $(call apt,npm,Install Node.js 20 or newer.)

@@ -68,7 +68,7 @@ typedef struct {
 INLINE float float_of(uint32_t bits) { float x; memcpy(&x, &bits, 4); return x; }
 INLINE double double_of(uint64_t bits) { double x; memcpy(&x, &bits, 8); return x; }
 INLINE uint32_t bits_of(float x) { uint32_t bits; memcpy(&bits, &x, 4); return bits; }
-INLINE uint32_t half_at(const char *data, int i) { uint16_t x; memcpy(&x, data + 2 * i, 2); return x; }
+INLINE uint32_t half_at(const char *data, size_t i) { uint16_t x; memcpy(&x, data + 2 * i, 2); return x; }
 
 INLINE float of_float16(uint32_t half) {
     uint32_t size = half & 0x7fff, subnormal = 0u - (size < 0x400), special = 0u - (size >= 0x7c00);
@@ -109,16 +109,19 @@ INLINE int read_block(const Tensor *tensor, size_t start, Block *block) {
         memcpy(block->doubles, data, (size_t)n * 8);
         if (centre != 0) for (int i = 0; i < n; i++) block->doubles[i] -= centre;
     } else {
-        float *floats = block->floats;
-        if (tensor->format == 'f') memcpy(floats, data, (size_t)n * 4);
-        else if (tensor->format == 'e') for (int i = 0; i < n; i++) floats[i] = of_float16(half_at(data, i));
-        else for (int i = 0; i < n; i++) floats[i] = float_of(half_at(data, i) << 16);
+        if (tensor->format == 'f') {
+            memcpy(block->floats, data, (size_t)n * 4);
+        } else if (tensor->format == 'e') {
+            for (int i = 0; i < n; i++) block->floats[i] = of_float16(half_at(data, (size_t)i));
+        } else {
+            for (int i = 0; i < n; i++) block->floats[i] = float_of(half_at(data, (size_t)i) << 16);
+        }
         if (centre == 0) {
             find_keys(block, 1);
             /* Floats will do if none is subnormal, and their squares neither overflow nor all vanish. */
             if (!block->past || (block->lowest > FLOAT_BIAS && abs(block->past - 1023) < 50)) return 1;
         }
-        for (int i = 0; i < n; i++) block->doubles[i] = floats[i] - centre;
+        for (int i = 0; i < n; i++) block->doubles[i] = block->floats[i] - centre;
     }
     for (find_keys(block, 0); block->past == POWERS; find_keys(block, 0)) {
         int kept = 0;
