@@ -10,7 +10,6 @@ import numpy as np
 
 from tb_layerview._core.paths import natural_key
 from tb_layerview._health.diagnosis import diagnose
-from tb_layerview._health.evidence import is_loss
 from tb_layerview._runs import derived
 from tb_layerview._runs.log import RunLog
 from tb_layerview._runs.run import Run, log_of
@@ -34,7 +33,8 @@ def summarize(run: Run) -> dict[str, Any]:
 
 def _metrics(log: RunLog) -> list[dict[str, Any]]:
     metrics, keys = [], set(log.scalar_keys)
-    for key in sorted(log.scalar_keys, key=lambda key: (not is_loss(key.name), natural_key(key.name))):
+    order = {name: (not role.is_training_loss, natural_key(name)) for name, role in log.roles.items()}
+    for key in sorted(log.scalar_keys, key=lambda key: order[key.name]):
         if key.view == "running" and key._replace(view="batch") in keys:
             continue
         if len(points := log.scalars(key)):

@@ -13,12 +13,11 @@ LOSS, RATE, NORM, TIMING, METRIC = ROLES = ("loss", "rate", "norm", "timing", "m
 # The names of the scalars that the engine adds.
 LEARNING_RATE, GRADIENT_NORM, STEP_TIME, OVERHEAD = "learning_rate", "gradient_norm", "step_time", "overhead"
 
-_PHRASES = {
-    RATE: ("learning rate", "lr"),
-    NORM: ("gradient norm", "grad norm"),
-    TIMING: ("step time", "overhead"),
-}
+# Only these exact names: "grad_norm" may be of one layer, or still be multiplied by a loss scale.
+_EXACT = {GRADIENT_NORM: NORM, STEP_TIME: TIMING, OVERHEAD: TIMING}
+_RATE = re.compile(r"(^|/)(learning[_ -]?rate|lr)( \(\d+\))?(/|$)", re.IGNORECASE)
 _HELD_OUT = {"val", "valid", "validation", "eval", "test"}
+_INDEX = re.compile(r"/[0-9]+$")
 
 
 @dataclass(frozen=True)
@@ -36,14 +35,30 @@ class ScalarRole:
 
 def from_name(name: str, models: Collection[str] = ()) -> ScalarRole:
     """For a user's scalar, and for any in a log that stores no roles. `models` are their paths."""
-    words = re.split(r"[/_ -]", name.lower())
-    text = f" {' '.join(words)} "
-    if "loss" in words and not {"scale", "weight"}.intersection(words):
-        role = LOSS
-    else:
-        role = next((r for r, phrases in _PHRASES.items() if any(f" {p} " in text for p in phrases)), METRIC)
+    words = set(re.split(r"[/_ -]", name.lower()))
+    held_out = not _HELD_OUT.isdisjoint(words)
     model = next((above for above in paths.lineage(paths.parent(name)) if above in models), "")
-    return ScalarRole(role, model, not _HELD_OUT.isdisjoint(words))
+    # The best validation loss so far starts at infinity, and is no sign of a fault.
+    others = {"scale", "weight", "best", "min", "lowest"} if held_out else {"scale", "weight"}
+    if "loss" in words and others.isdisjoint(words):
+        role = LOSS
+    elif _RATE.search(name):
+        role = RATE
+    else:
+        role = _EXACT.get(name.removeprefix(f"{model}/"), METRIC)
+    return ScalarRole(role, model, held_out)
+
+
+def resolve(name: str, stored: Mapping[str, ScalarRole], models: Collection[str]) -> ScalarRole:
+    """The role of a scalar in a log. The elements of a vector have the vector's."""
+    while name not in stored and is_element(name):
+        name = paths.parent(name)
+    return stored.get(name) or from_name(name, models)
+
+
+def is_element(name: str) -> bool:
+    """Whether it is named as the elements of a vector are: name/0, name/1, ..."""
+    return bool(_INDEX.search(name))
 
 
 def main_losses(roles: Mapping[str, ScalarRole], model: str = "") -> list[str]:

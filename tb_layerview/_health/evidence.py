@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from tb_layerview._core import marks, paths, series
+from tb_layerview._core import marks, paths, scalar_roles, series
 from tb_layerview._core.series import ScalarKey, Series, SeriesKey
 from tb_layerview._core.table import Table
 from tb_layerview._core.tree import Node
@@ -100,8 +100,8 @@ class Evidence:
     @cached_property
     def loss_name(self) -> str | None:
         """None where there is no loss, or several that may pull against each other."""
-        names = {key.name for key in self.log.scalar_keys if key.split == "train" and is_loss(key.name)}
-        return "loss" if "loss" in names else names.pop() if len(names) == 1 else None
+        names = self.log.main_losses
+        return names[0] if len(names) == 1 else None
 
     @cached_property
     def loss_fell(self) -> bool:
@@ -114,17 +114,42 @@ class Evidence:
         return False
 
     @cached_property
-    def warming_up(self) -> bool:
-        """Whether the learning rate has so far done nothing but rise."""
-        rates = self.scalar("learning_rate").values
-        return len(rates) > 2 and bool(rates[-1] >= rates.max() and rates[-1] > rates[-len(rates) // 4 - 1])
+    def norm_names(self) -> dict[str, str]:
+        """The gradient norm of the whole run (""), and of each model that has one."""
+        found: dict[str, str] = {}
+        for name, role in self.log.roles.items():
+            # Unless the writer said that it is a model's, it may be one layer's, and so may an element.
+            whole = (not role.model or name in self.log.stored_roles) and not scalar_roles.is_element(name)
+            if role.role == scalar_roles.NORM and whole:
+                found.setdefault(role.model, name)
+        return found
+
+    @cached_property
+    def _rates(self) -> dict[str, list[Floats]]:
+        found = defaultdict(list)
+        for name, role in self.log.roles.items():
+            if role.role == scalar_roles.RATE and len(values := self.scalar(name).values):
+                found[role.model].append(values)
+        return dict(found)
+
+    def _rated_model(self, layer: str) -> str:
+        return next((above for above in paths.lineage(layer) if above in self._rates), "")
+
+    def learning_rates(self, layer: str) -> list[Floats]:
+        """Those of the layer's model, or else of the run. Of several, any may be the one that moves it."""
+        return self._rates.get(self._rated_model(layer), [])
+
+    @cached_property
+    def _warming_models(self) -> set[str]:
+        return {model for model, rates in self._rates.items() if any(map(_only_rises, rates))}
+
+    def warming_up(self, layer: str) -> bool:
+        """Whether the layer's learning rate has so far done nothing but rise."""
+        return self._rated_model(layer) in self._warming_models
 
 
-def is_loss(name: str) -> bool:
-    words = name.lower().replace("/", "_").replace("-", "_").replace(" ", "_").split("_")
-    return "loss" in words and not {"scale", "weight", "val", "valid", "validation", "eval", "test"} & {
-        *words
-    }
+def _only_rises(rates: Floats) -> bool:
+    return len(rates) > 2 and bool(rates[-1] >= rates.max() and rates[-1] > rates[-len(rates) // 4 - 1])
 
 
 def skipped_steps(log: RunLog) -> NDArray[np.int64]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tb_layerview._core import marks
+from tb_layerview._core import marks, paths
 from tb_layerview._health import onset
 from tb_layerview._health.evidence import Evidence, named
 from tb_layerview._health.finding import ERROR, WARNING, Finding, first_of
@@ -27,13 +27,17 @@ _CLIP = "Try a lower learning rate, gradient clipping, or smaller initial weight
 
 
 def exploding_gradient(run: Evidence) -> list[Finding]:
-    return _over_time(run) or _over_depth(run)
+    found = [finding for model in {"": None, **run.norm_names} for finding in _over_time(run, model)]
+    # The whole run's norm and a model's tell of the same explosion.
+    return sorted(found, key=lambda each: (each.severity != ERROR, each.step))[:1] or _over_depth(run)
 
 
-def _over_time(run: Evidence) -> list[Finding]:
-    pooled, points = run.pooled("gradients"), run.scalar("gradient_norm")
+def _over_time(run: Evidence, model: str) -> list[Finding]:
+    pooled, points = run.pooled("gradients"), run.scalar(run.norm_names.get(model))
     steps, norms, needed = points.steps, points.values, _STEPS_IN_A_ROW
     if len(points) <= len(pooled.steps):
+        if model:
+            return []
         steps, norms, needed = pooled.steps, np.sqrt(np.nansum(pooled.norm**2, axis=0)), _SNAPSHOTS_IN_A_ROW
     if len(norms) < 2:
         return []
@@ -46,6 +50,8 @@ def _over_time(run: Evidence) -> list[Finding]:
     if start is None:
         return []
     step, path = int(steps[start]), _grew_most(run, int(steps[start]))
+    if not paths.is_within(path or "", model):
+        path = model
     where = f", most of all in {path}" if path else ""
     message = (
         f"The gradient norm grew from {usual:.3g} to {norms[start]:.3g} by step {step:,}{where}, and reached "

@@ -82,16 +82,17 @@ def _cut_off(run: Evidence, layer: int, weights: list[Table]) -> tuple[int, str]
 
 
 def _unchanged(run: Evidence, layer: int, weights: Table, *, others_move: bool) -> tuple[int, str] | None:
-    nodes, norms = run.weights_of[run.layers[layer]], run.pooled("gradients").norm[layer]
+    path = run.layers[layer]
+    nodes, norms = run.weights_of[path], run.pooled("gradients").norm[layer]
     declared, pushed = all(node.trainable for node in nodes), bool(np.nansum(norms) > 0)
     # Where the log does not say what is trainable, only a gradient tells it from a frozen layer.
     if not (declared or (pushed and others_move)) or not onset.long_enough(weights.steps):
         return None
-    if not others_move and (run.warming_up or len(run.skipped) >= weights.steps[-1] - weights.steps[0]):
+    if not others_move and (run.warming_up(path) or len(run.skipped) >= weights.steps[-1] - weights.steps[0]):
         return None
-    rates = run.scalar("learning_rate").values
-    if pushed and others_move and len(rates) and rates.max() > 0:
-        asked = rates.max() * np.nanmax(norms) / np.nanmax(run.pooled("weights").norm[layer])
+    peaks = [peak for rates in run.learning_rates(path) if (peak := rates.max()) > 0]
+    if pushed and others_move and peaks:
+        asked = min(peaks) * np.nanmax(norms) / np.nanmax(run.pooled("weights").norm[layer])
         if asked < LOST_IN_ROUNDING:
             return None
     first, last = int(weights.steps[0]), int(weights.steps[-1])

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from tb_layerview._core import marks, paths, tree
+from tb_layerview._core import marks, paths, scalar_roles, tree
 from tb_layerview._core.limits import MAX_PATH_DEPTH
-from tb_layerview._health.evidence import is_loss, skipped_steps, uses_float16
+from tb_layerview._health.evidence import skipped_steps, uses_float16
 from tb_layerview._health.finding import ERROR, Finding
 from tb_layerview._runs.log import RunLog
 
@@ -58,7 +58,7 @@ _Sighting = tuple[tuple[int, int, float], Finding]
 def _in_losses(log: RunLog) -> list[_Sighting]:
     sightings: list[_Sighting] = []
     for key in log.scalar_keys:
-        if is_loss(key.name.removeprefix("val_")):
+        if log.roles[key.name].role == scalar_roles.LOSS:
             points = log.scalars(key)
             bad = np.flatnonzero(~np.isfinite(points.values))
             if len(bad):
@@ -109,5 +109,5 @@ def _in_tensors(log: RunLog) -> list[_Sighting]:
 
 def _trained_past(log: RunLog, step: int) -> bool:
     """Whether some loss was still finite after `step`."""
-    losses = (log.scalars(key) for key in log.scalar_keys if is_loss(key.name))
+    losses = (log.scalars(key) for key in log.scalar_keys if log.roles[key.name].is_training_loss)
     return any(np.isfinite(points.values[points.steps > step]).any() for points in losses)

@@ -78,11 +78,12 @@ def _blow_up(run: Evidence, layer: int) -> tuple[int, float, str] | None:
 def update_too_small(run: Evidence) -> list[Finding]:
     """Judged by a layer's largest update of the whole run, so that decay of the rate is no fault."""
     steps, updates, weights = _aligned(run)
-    if not onset.long_enough(steps) or run.warming_up:
+    if not onset.long_enough(steps):
         return []
     ratios = updates / weights
     peaks = np.where(np.isfinite(ratios), ratios, 0).max(axis=1)
-    if not peaks.any():
+    judged = np.array([not run.warming_up(path) for path in run.layers], bool)
+    if not peaks[judged].any():
         return []  # No update at all is for `not-learning` to judge, from the weights.
     step = int(steps[0])
     if peaks.max() < SMALL_IN_ALL and not run.loss_fell:
@@ -95,7 +96,7 @@ def update_too_small(run: Evidence) -> list[Finding]:
     # Against its gradient, so that a layer which has little to learn is not taken for a slow one.
     rates = _rates(run)
     found = []
-    for layer in sorted(np.flatnonzero((peaks > 0) & (peaks < SMALL)), key=peaks.__getitem__):
+    for layer in sorted(np.flatnonzero(judged & (peaks > 0) & (peaks < SMALL)), key=peaks.__getitem__):
         if not rates[layer] >= 0.01 * np.nanmax(rates, initial=0):
             path = run.layers[layer]
             message = (

@@ -11,11 +11,12 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tb_layerview._core import marks, paths, series, table, tree
+from tb_layerview._core import marks, paths, scalar_roles, series, table, tree
 from tb_layerview._core.distribution import Distribution
 from tb_layerview._core.kinds import KINDS
 from tb_layerview._core.limits import MAX_STEP
 from tb_layerview._core.marks import Note
+from tb_layerview._core.scalar_roles import ScalarRole
 from tb_layerview._core.series import ScalarKey, Series, SeriesKey
 from tb_layerview._core.table import Table
 from tb_layerview._runs.chains import Chains
@@ -100,6 +101,31 @@ class RunLog:
     def scalar_keys(self) -> list[ScalarKey]:
         """In the order first written."""
         return list(dict.fromkeys(key for part in self.parts for key in part.scalars))
+
+    @cached_property
+    def stored_roles(self) -> dict[str, ScalarRole]:
+        """In the order declared. The first role that a name was given stays."""
+        stored: dict[str, ScalarRole] = {}
+        for part in self.parts:
+            stored.update({name: role for name, role in part.scalar_roles.items() if name not in stored})
+        return stored
+
+    @cached_property
+    def roles(self) -> dict[str, ScalarRole]:
+        """Of every scalar that has points: first the declared ones, then the rest as first written."""
+        names = dict.fromkeys(key.name for key in self.scalar_keys)
+        models = {node.path for node in self.nodes if not paths.parent(node.path)}
+        return {
+            name: scalar_roles.resolve(name, self.stored_roles, models)
+            for name in {**self.stored_roles, **names}
+            if name in names
+        }
+
+    @cached_property
+    def main_losses(self) -> list[str]:
+        """The names whose sum is the training loss."""
+        trained = {key.name: self.roles[key.name] for key in self.scalar_keys if key.split == "train"}
+        return scalar_roles.main_losses(trained)
 
     def scalars(self, key: ScalarKey, points: Points | None = None) -> Series:
         """Empty for an unknown key."""

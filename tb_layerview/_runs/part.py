@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from tb_layerview._core.distribution import Distribution
 from tb_layerview._core.draws import Diagnosis, DrawKey, Draws
 from tb_layerview._core.marks import Mark
+from tb_layerview._core.scalar_roles import ScalarRole
 from tb_layerview._core.series import ScalarKey, Series, SeriesKey
 from tb_layerview._core.table import Table
 from tb_layerview._core.tree import Node
@@ -37,3 +38,5 @@ class Part:
     nbytes: int = 0
     draws: Mapping[DrawKey, tuple[Draws, ...]] = field(default_factory=dict)
     diagnoses: tuple[Diagnosis, ...] = ()
+    scalar_roles: Mapping[str, ScalarRole] = field(default_factory=dict)
+    """Those that the writer stored, in the order in which it declared them."""

@@ -11,6 +11,7 @@ from tb_layerview._core.distribution import Distribution
 from tb_layerview._core.draws import Diagnosis, DrawKey, Draws
 from tb_layerview._core.errors import FormatError
 from tb_layerview._core.marks import Mark, Note
+from tb_layerview._core.scalar_roles import ScalarRole
 from tb_layerview._core.series import ScalarKey, Series, SeriesKey
 from tb_layerview._core.table import Table
 from tb_layerview._core.tree import Node
@@ -44,6 +45,7 @@ class Segment:
         self._config: dict[str, Any] = {}
         self._nodes: dict[str, Node] = {}
         self._series: dict[int, SeriesKey] = {}
+        self._roles: dict[str, ScalarRole] = {}
         self._marks: list[Mark] = []
         self._scalars: dict[ScalarKey, list[Series]] = defaultdict(list)
         self._tables: list[Table] = []
@@ -91,6 +93,7 @@ class Segment:
             self._nbytes,
             draws={key: tuple(blocks) for key, blocks in self._draws.items()},
             diagnoses=tuple(self._diagnoses),
+            scalar_roles=dict(self._roles),
         )
         return self._part
 
@@ -101,6 +104,7 @@ class Segment:
         self._config.update(addition.config)
         self._nodes.update((node.path, node) for node in addition.nodes)
         self._series.update(enumerate(addition.series, addition.first_series))
+        self._roles.update(addition.scalar_roles)
 
     def _take_mark(self, data: bytes) -> None:
         self._marks.append(marks.decode(data))

@@ -72,6 +72,8 @@ def layout(query: Query) -> Frame:
         {
             "nodes": nodes,
             "scalars": [key._asdict() for key in log.scalar_keys],
+            "roles": {name: role.role for name, role in log.roles.items()},
+            "main_losses": log.main_losses,
             "config": log.config,
             "sampler": chains.outline(log.chains),
         }

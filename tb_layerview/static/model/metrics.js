@@ -5,16 +5,26 @@ import { through } from "./sorted.js";
 /** @typedef {import("./run.js").Run} Run */
 /** @typedef {{unit: string, to: (step: number) => number, from: (x: number) => number}} Clock */
 
-/** The scalars that the recorder adds to the user's own. */
-export const ADDED = ["gradient_norm", "learning_rate", "step_time", "overhead"];
+/** The roles of scalars that describe the training and are no result of it, in the order shown. */
+const AUXILIARY = ["norm", "rate", "timing"];
 
 /** @type {Clock} */
 export const STEPS = { unit: "", to: (step) => step, from: (x) => x };
 
-/** The loss first, then the user's own, then those that the recorder adds. @param {Run[]} runs */
+/** A role of `_core/scalar_roles.py`, by the first run that has the scalar. @param {Run[]} runs @param {string} name */
+export function roleOf(runs, name) {
+  return runs.find((run) => Object.hasOwn(run.layout.roles, name))?.layout.roles[name] ?? "metric";
+}
+
+/** @param {Run[]} runs @param {string} name */
+export const isResult = (runs, name) => !AUXILIARY.includes(roleOf(runs, name));
+
+/** The training loss first, then the other results, then the rest. @param {Run[]} runs */
 export function metricNames(runs) {
   const names = new Set(runs.flatMap((run) => run.layout.scalars.map((key) => key.name)));
-  const rank = (/** @type {string} */ name) => (name === "loss" ? -2 : ADDED.indexOf(name));
+  const losses = new Set(runs.flatMap((run) => run.layout.main_losses));
+  const rank = (/** @type {string} */ name) =>
+    losses.has(name) ? -2 : AUXILIARY.indexOf(roleOf(runs, name));
   return [...names].sort((a, b) => rank(a) - rank(b));
 }
 

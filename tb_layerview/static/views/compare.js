@@ -3,7 +3,7 @@
 import { ask } from "../api.js";
 import { fill, h, panel, table } from "../dom.js";
 import { number, whole } from "../model/format.js";
-import { ADDED, metricNames } from "../model/metrics.js";
+import { isResult, metricNames } from "../model/metrics.js";
 import { state, watch } from "../state.js";
 import { settingText } from "./notes.js";
 import { runSwatch } from "./picker.js";
@@ -56,7 +56,7 @@ function comparison(runs, finals) {
     (name) => new Set(setting(name)).size > 1,
   );
   const metrics = metricNames(runs)
-    .filter((name) => !ADDED.includes(name))
+    .filter((name) => isResult(runs, name))
     .slice(0, MAX_METRICS)
     .flatMap((name) =>
       [...new Set(finals.flat().flatMap((final) => (final.name === name ? [final.split] : [])))].map(

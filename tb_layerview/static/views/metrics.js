@@ -3,7 +3,7 @@
 import { chart } from "../charts/chart.js";
 import { batchViews, metricSpec, strokeOf } from "../charts/metric.js";
 import { choice, fill, h, lineKey, pager, panel, toggle } from "../dom.js";
-import { keysOf, metricNames } from "../model/metrics.js";
+import { keysOf, metricNames, roleOf } from "../model/metrics.js";
 import { state, update, watch } from "../state.js";
 
 export function metricsView() {
@@ -39,7 +39,7 @@ export function metricsView() {
           legendOf(name, "epoch"),
           state.runs,
         ]);
-        return [key, built.get(key) ?? row(name, i === 0 || name === "gradient_norm")];
+        return [key, built.get(key) ?? row(name, i === 0 || roleOf(state.loaded, name) === "norm")];
       }),
     );
     if ([...built.keys()].join() !== before) fill(rows, ...built.values());
