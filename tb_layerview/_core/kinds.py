@@ -15,18 +15,24 @@ class Kind:
     needs_optimizer: bool
     inside_step: bool
     """Whether it exists only while a step runs, so that it cannot be had from outside."""
+    order: int
+    """Its place in the order in which values come about within a step. See also `LOSS_ORDER`."""
+    phase: str = "unknown"
+    """The pass that makes it, as `marks.NonFinite` names them."""
 
+
+WEIGHTS, GRADIENTS, UPDATES, ACTIVATIONS = "weights", "gradients", "updates", "activations"
+LOSS_ORDER = 2
 
 _ROWS = (
-    Kind("weights", of_weights=True, needs_optimizer=False, inside_step=False),
-    Kind("gradients", of_weights=True, needs_optimizer=True, inside_step=True),
-    Kind("updates", of_weights=True, needs_optimizer=True, inside_step=False),
-    Kind("activations", of_weights=False, needs_optimizer=False, inside_step=True),
+    Kind(WEIGHTS, of_weights=True, needs_optimizer=False, inside_step=False, order=5),
+    Kind(GRADIENTS, of_weights=True, needs_optimizer=True, inside_step=True, order=3, phase="backward"),
+    Kind(UPDATES, of_weights=True, needs_optimizer=True, inside_step=False, order=4),
+    Kind(ACTIVATIONS, of_weights=False, needs_optimizer=False, inside_step=True, order=1, phase="forward"),
 )
 TABLE = {kind.name: kind for kind in _ROWS}
 KINDS = tuple(TABLE)
 """The names, in the order in which they are shown."""
-WEIGHTS, GRADIENTS, UPDATES, ACTIVATIONS = KINDS
 
 
 def check_kinds(kinds: object) -> frozenset[str]:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tb_layerview._core import limits
-from tb_layerview._core.kinds import KINDS
 from tb_layerview._core.scalar_roles import ScalarRole
 from tb_layerview._core.series import SeriesKey
 from tb_layerview._core.tree import Node
@@ -27,7 +26,7 @@ class Manifest:
     nodes: tuple[Node, ...] = ()
     first_series: int = 0
     series: tuple[SeriesKey, ...] = ()
-    """The keys of the series numbered from `first_series`."""
+    """The keys of the series numbered from `first_series`. A later release may add kinds."""
     scalar_roles: Mapping[str, ScalarRole] = field(default_factory=dict)
 
 
@@ -74,7 +73,7 @@ def decode(data: bytes) -> Manifest:
         for key in manifest.series:
             _check_path(key.path)
             limits.check_name(key.split, "split")
-            payload.require(key.kind in KINDS)
+            limits.check_name(key.kind, "kind")
         return manifest
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tb_layerview._core.errors import ArgumentTypeError
+from tb_layerview._core.kinds import GRADIENTS, WEIGHTS
 from tb_layerview._health import gradients, learning, losses, non_finite, precision, samplers, units, updates
 from tb_layerview._health.evidence import Evidence
 from tb_layerview._health.finding import ERROR, SEVERITIES, Finding, fold
@@ -98,9 +99,7 @@ def _only_the_last_layer_swings(run: Evidence, found: list[Finding]) -> bool:
     large, faded = by_rule.get("update-too-large"), by_rule.get("vanishing-gradient")
     if large is None or faded is None:
         return False
-    return (
-        large.path == run.layers[-1] and not large.echoes and faded.step == run.pooled("gradients").steps[0]
-    )
+    return large.path == run.layers[-1] and not large.echoes and faded.step == run.pooled(GRADIENTS).steps[0]
 
 
 def _updates_came_first(log: RunLog, found: list[Finding]) -> bool:
@@ -116,7 +115,7 @@ def _explains(run: Evidence, cause: Finding, echo: Finding) -> bool:
         return False
     if cause.rule == "not-mixing":
         return True  # Both are verdicts on the whole chains, whenever they first showed.
-    steps = run.pooled("weights").steps
+    steps = run.pooled(WEIGHTS).steps
     if (cause.rule, echo.rule) == ("dead-units", "loss-spike"):
         # The loss jumps when units die. A spike at another time is another matter.
         return echo.step <= cause.step and not np.any((echo.step < steps) & (steps < cause.step))
@@ -129,4 +128,4 @@ def _explains(run: Evidence, cause: Finding, echo: Finding) -> bool:
 
 
 def _has_gradients(run: Evidence, path: str) -> bool:
-    return not np.isnan(run.pooled("gradients").norm[run.layers.index(path)]).all()
+    return not np.isnan(run.pooled(GRADIENTS).norm[run.layers.index(path)]).all()

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tb_layerview._core import marks, paths, scalar_roles, series
+from tb_layerview._core.kinds import ACTIVATIONS, TABLE
 from tb_layerview._core.series import ScalarKey, Series, SeriesKey
 from tb_layerview._core.table import Table
 from tb_layerview._core.tree import Node
@@ -61,15 +62,15 @@ class Evidence:
     def rows(self, path: str, kind: str) -> Table:
         rows = self.log.rows(SeriesKey(path, kind, "train"))
         kept = np.ones(len(rows), bool) if self.broken_at is None else rows.steps < self.broken_at
-        if kind in ("gradients", "updates"):
+        if TABLE[kind].needs_optimizer:
             kept &= ~np.isin(rows.steps, self.skipped) & ~(rows["nonfinite"] > 0)
         return rows if kept.all() else rows.select(kept)
 
     @cached_property
     def outputs(self) -> list[tuple[Node, Table]]:
         """The activations of training batches, in model order."""
-        keys = [key for key in self.log.series_keys if (key.kind, key.split) == ("activations", "train")]
-        found = [(self.log.node_at[key.path], self.rows(key.path, "activations")) for key in keys]
+        keys = [key for key in self.log.series_keys if (key.kind, key.split) == (ACTIVATIONS, "train")]
+        found = [(self.log.node_at[key.path], self.rows(key.path, ACTIVATIONS)) for key in keys]
         return [(node, rows) for node, rows in found if len(rows)]
 
     def pooled(self, kind: str) -> Pooled:
@@ -100,7 +101,8 @@ class Evidence:
     @cached_property
     def loss_name(self) -> str | None:
         """None where there is no loss, or several that may pull against each other."""
-        names = self.log.main_losses
+        trained = {key.name: self.log.roles[key.name] for key in self.log.scalar_keys if key.split == "train"}
+        names = scalar_roles.main_losses(trained)
         return names[0] if len(names) == 1 else None
 
     @cached_property

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tb_layerview._core import marks, paths
+from tb_layerview._core.kinds import GRADIENTS
 from tb_layerview._health import onset
 from tb_layerview._health.evidence import Evidence, named
 from tb_layerview._health.finding import ERROR, WARNING, Finding, first_of
@@ -33,7 +34,7 @@ def exploding_gradient(run: Evidence) -> list[Finding]:
 
 
 def _over_time(run: Evidence, model: str) -> list[Finding]:
-    pooled, points = run.pooled("gradients"), run.scalar(run.norm_names.get(model))
+    pooled, points = run.pooled(GRADIENTS), run.scalar(run.norm_names.get(model))
     steps, norms, needed = points.steps, points.values, _STEPS_IN_A_ROW
     if len(points) <= len(pooled.steps):
         if model:
@@ -68,7 +69,7 @@ def _grew_most(run: Evidence, step: int) -> str | None:
             layers, before, after = mark.paths, mark.norms[0], mark.norms[mark.steps.index(step)]
             break
     else:
-        pooled = run.pooled("gradients")
+        pooled = run.pooled(GRADIENTS)
         at = int(pooled.steps.searchsorted(step))
         if not 0 < at < len(pooled.steps):
             return None
@@ -79,7 +80,7 @@ def _grew_most(run: Evidence, step: int) -> str | None:
 
 def _over_depth(run: Evidence) -> list[Finding]:
     """Gradients that are huge from the start, because each layer multiplies them."""
-    pooled = run.pooled("gradients")
+    pooled = run.pooled(GRADIENTS)
     if not pooled.rms.size or np.nan_to_num(pooled.rms[:, 0]).max() < LARGE_RMS:
         return []
     rms = np.nan_to_num(pooled.rms)
@@ -103,7 +104,7 @@ def _over_depth(run: Evidence) -> list[Finding]:
 
 
 def vanishing_gradient(run: Evidence) -> list[Finding]:
-    pooled = run.pooled("gradients")
+    pooled = run.pooled(GRADIENTS)
     rms = np.nan_to_num(pooled.touched_rms)
     if not rms.any():
         return []

@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 
 from tb_layerview._core import marks, paths
+from tb_layerview._core.kinds import GRADIENTS, UPDATES, WEIGHTS
 from tb_layerview._core.table import Table
 from tb_layerview._health import onset
 from tb_layerview._health.evidence import Evidence
@@ -27,9 +28,9 @@ _NOT_UPDATED = "Check that the optimizer is given its weights and a learning rat
 
 def not_learning(run: Evidence) -> list[Finding]:
     # Such as a teacher network, watched without an optimizer.
-    unseen = {mark.path or "" for mark in run.log.marks_of(marks.Missing) if mark.kind == "updates"}
+    unseen = {mark.path or "" for mark in run.log.marks_of(marks.Missing) if mark.kind == UPDATES}
     weights = {
-        path: [run.rows(node.path, "weights") for node in nodes] for path, nodes in run.weights_of.items()
+        path: [run.rows(node.path, WEIGHTS) for node in nodes] for path, nodes in run.weights_of.items()
     }
     still = {path for path, tables in weights.items() if all(map(_is_constant, tables))}
     stuck = {}
@@ -58,7 +59,7 @@ def not_learning(run: Evidence) -> list[Finding]:
 
 
 def _cut_off(run: Evidence, layer: int, weights: list[Table]) -> tuple[int, str] | None:
-    gradients, nodes = run.pooled("gradients"), run.weights_of[run.layers[layer]]
+    gradients, nodes = run.pooled(GRADIENTS), run.weights_of[run.layers[layer]]
     seen = ~np.isnan(gradients.norm[layer])
     steps, norms = gradients.steps[seen], gradients.norm[layer, seen]
     if len(steps):
@@ -83,7 +84,7 @@ def _cut_off(run: Evidence, layer: int, weights: list[Table]) -> tuple[int, str]
 
 def _unchanged(run: Evidence, layer: int, weights: Table, *, others_move: bool) -> tuple[int, str] | None:
     path = run.layers[layer]
-    nodes, norms = run.weights_of[path], run.pooled("gradients").norm[layer]
+    nodes, norms = run.weights_of[path], run.pooled(GRADIENTS).norm[layer]
     declared, pushed = all(node.trainable for node in nodes), bool(np.nansum(norms) > 0)
     # Where the log does not say what is trainable, only a gradient tells it from a frozen layer.
     if not (declared or (pushed and others_move)) or not onset.long_enough(weights.steps):
@@ -92,7 +93,7 @@ def _unchanged(run: Evidence, layer: int, weights: Table, *, others_move: bool) 
         return None
     peaks = [peak for rates in run.learning_rates(path) if (peak := rates.max()) > 0]
     if pushed and others_move and peaks:
-        asked = min(peaks) * np.nanmax(norms) / np.nanmax(run.pooled("weights").norm[layer])
+        asked = min(peaks) * np.nanmax(norms) / np.nanmax(run.pooled(WEIGHTS).norm[layer])
         if asked < LOST_IN_ROUNDING:
             return None
     first, last = int(weights.steps[0]), int(weights.steps[-1])

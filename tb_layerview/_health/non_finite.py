@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tb_layerview._core import marks, paths, scalar_roles, tree
+from tb_layerview._core.kinds import GRADIENTS, LOSS_ORDER, TABLE
 from tb_layerview._core.limits import MAX_PATH_DEPTH
 from tb_layerview._health.evidence import skipped_steps, uses_float16
 from tb_layerview._health.finding import ERROR, Finding
@@ -16,9 +17,6 @@ _ADVICE = {
     "backward": "Look near that layer for a root, norm or `where` whose derivative is undefined at zero.",
     "unknown": "Try a lower learning rate or gradient clipping, and check the data for NaN.",
 }
-# Within one step, the order in which values come about.
-_ORDER = ("activations", "loss", "gradients", "updates", "weights")
-_PHASES = {"activations": "forward", "gradients": "backward"}
 
 
 def first(log: RunLog) -> Finding | None:
@@ -67,7 +65,7 @@ def _in_losses(log: RunLog) -> list[_Sighting]:
                     f"The {key.split} {key.name} is {value} at step {step:,}, and non-finite at "
                     f"{len(bad):,} of {len(points):,} points. {_ADVICE['unknown']}"
                 )
-                order = (step, _ORDER.index("loss"), float(key.split != "train"))
+                order = (step, LOSS_ORDER, float(key.split != "train"))
                 sightings.append((order, Finding("non-finite", ERROR, None, step, message)))
     return sightings
 
@@ -84,12 +82,12 @@ def _in_tensors(log: RunLog) -> list[_Sighting]:
     }
     sightings: list[_Sighting] = []
     for place, key in enumerate(log.series_keys):
-        node, rows = log.node_at[key.path], log.rows(key)
+        node, rows, kind = log.node_at[key.path], log.rows(key), TABLE[key.kind]
         bad = rows["nonfinite"] > 0
-        if key.kind == "gradients":
+        if key.kind == GRADIENTS:
             bad &= ~np.isin(rows.steps, skipped) & (not scaled)
         # Attention masks and range observers hold Inf on purpose: from the start, and harmlessly.
-        by_design = key.kind == "activations" or node.variety == "state"
+        by_design = not kind.of_weights or node.variety == "state"
         if not bad.any() or (by_design and bad[0] and _trained_past(log, int(rows.steps[0]))):
             continue
         at = int(bad.argmax())
@@ -98,11 +96,11 @@ def _in_tensors(log: RunLog) -> list[_Sighting]:
         message = (
             f"{rows['nonfinite'][at]:,.0f} of {rows['size'][at]:,.0f} {key.kind} of {key.path} are NaN or "
             f"Inf at step {step:,}{since}. The layer is inferred from the snapshots. "
-            f"{_ADVICE[_PHASES.get(key.kind, 'unknown')]}"
+            f"{_ADVICE[kind.phase]}"
         )
         # It spreads forward from where it began in activations, and backward in everything else.
-        position = float(ends[key.path] if key.kind == "activations" else -place)
-        order = (step, _ORDER.index(key.kind), position)
+        position = float(-place if kind.of_weights else ends[key.path])
+        order = (step, kind.order, position)
         sightings.append((order, Finding("non-finite", ERROR, tree.owner(node) or None, step, message)))
     return sightings
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from tb_layerview._core import tree
 from tb_layerview._core.distribution import Magnitudes
+from tb_layerview._core.kinds import GRADIENTS
 from tb_layerview._core.series import SeriesKey
 from tb_layerview._health import onset
 from tb_layerview._health.evidence import Evidence, named, uses_float16
@@ -58,7 +59,7 @@ def _skips(run: Evidence) -> list[Finding]:
 
 
 def _underflow(run: Evidence) -> list[Finding]:
-    pooled = run.pooled("gradients")
+    pooled = run.pooled(GRADIENTS)
     found = []
     for layer, path in enumerate(run.layers):
         seen = pooled.touched_rms[layer] > 0
@@ -67,7 +68,7 @@ def _underflow(run: Evidence) -> list[Finding]:
         if start is None:
             continue
         largest = run.largest_weight(path)
-        key, rows = SeriesKey(largest.path, "gradients", "train"), run.rows(largest.path, "gradients")
+        key, rows = SeriesKey(largest.path, GRADIENTS, "train"), run.rows(largest.path, GRADIENTS)
         last = rows.select(rows.steps == steps[-1])
         if any(d and _ends_at_the_floor(d.magnitudes) for d in run.log.distributions({key: last})[key]):
             step = int(steps[start])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
+from tb_layerview._core.kinds import GRADIENTS, UPDATES, WEIGHTS
 from tb_layerview._health import onset
 from tb_layerview._health.evidence import Evidence, Floats, named
 from tb_layerview._health.finding import ERROR, WARNING, Finding, first_of
@@ -55,13 +56,13 @@ def update_too_large(run: Evidence) -> list[Finding]:
 def _blow_up(run: Evidence, layer: int) -> tuple[int, float, str] | None:
     """Huge steps soon make the weights so large that the ratio looks normal again."""
     weight = run.largest_weight(run.layers[layer])
-    rows = run.rows(weight.path, "weights")
+    rows = run.rows(weight.path, WEIGHTS)
     steps, rms = rows.steps, rows["rms"]
     earlier = steps.searchsorted(steps - BLOW_UP_STEPS)
     # A gain that starts at zero is on its way to about 1.
     floor = 1 / BLOW_UP if np.any(rms[:1] < SMALLEST_SCALE / 10) else SMALLEST_SCALE
     growth = rms / np.maximum(rms[earlier], floor)
-    blown = growth > (BLOW_UP if len(run.pooled("updates").steps) else BLOW_UP_UNSEEN)
+    blown = growth > (BLOW_UP if len(run.pooled(UPDATES).steps) else BLOW_UP_UNSEEN)
     # A lone scale or offset may well travel that far.
     if not blown.any() or (weight.params or 0) < 16:
         return None
@@ -111,14 +112,14 @@ def update_too_small(run: Evidence) -> list[Finding]:
 def _rates(run: Evidence) -> Floats:
     """For each layer, its largest update over its largest gradient; NaN without gradients."""
     updates, gradients = (
-        np.nan_to_num(run.pooled(kind).norm).max(axis=1, initial=0) for kind in ("updates", "gradients")
+        np.nan_to_num(run.pooled(kind).norm).max(axis=1, initial=0) for kind in (UPDATES, GRADIENTS)
     )
     return np.where(gradients > 0, updates / gradients, np.nan)
 
 
 def _aligned(run: Evidence) -> tuple[NDArray[np.int64], Floats, Floats]:
     """The steps with updates, and the RMS of the updates and of the weights last seen by then."""
-    updates, weights = run.pooled("updates"), run.pooled("weights")
+    updates, weights = run.pooled(UPDATES), run.pooled(WEIGHTS)
     if not len(weights.steps):
         return updates.steps, updates.rms, np.full_like(updates.rms, np.nan)
     at = np.maximum(weights.steps.searchsorted(updates.steps, "right") - 1, 0)

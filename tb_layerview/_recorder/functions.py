@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
-from tb_layerview._core.kinds import KINDS
+from tb_layerview._core.kinds import KINDS, WEIGHTS
 from tb_layerview._core.limits import check_name
 from tb_layerview._core.series import check_choice
 from tb_layerview._measuring import tracing, trees
@@ -63,7 +63,7 @@ def log_scalars(values: Mapping[str, Any], *, step: Any = None, split: str = "tr
 
 
 @untraced
-def log_tensors(tree: Any, *, kind: str = "weights", step: Any = None, split: str = "train") -> Any:
+def log_tensors(tree: Any, *, kind: str = WEIGHTS, step: Any = None, split: str = "train") -> Any:
     """`Recorder.log_tensors` on the recorder that is active when this runs, if any.
 
     It works in traced functions too. In TF1 graph mode it returns the op to run.

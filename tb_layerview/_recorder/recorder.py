@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tb_layerview._core.errors import ArgumentTypeError, LayerViewError
-from tb_layerview._core.kinds import KINDS
+from tb_layerview._core.kinds import KINDS, WEIGHTS
 from tb_layerview._core.limits import check_name
 from tb_layerview._core.series import check_choice
 from tb_layerview._events.storage import locate
@@ -96,7 +96,7 @@ class Recorder:
         log_scalars(self._open(), values, step, split, "epoch")
 
     def log_tensors(
-        self, tree: Any, *, kind: str = "weights", step: int | None = None, split: str = "train"
+        self, tree: Any, *, kind: str = WEIGHTS, step: int | None = None, split: str = "train"
     ) -> None:
         """Records a histogram of each tensor in nested mappings, sequences or a pytree."""
         log_tensors(self._open(), tree, kind, step, split)

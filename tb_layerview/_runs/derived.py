@@ -9,22 +9,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tb_layerview._core import paths
+from tb_layerview._core.kinds import ACTIVATIONS, GRADIENTS, UPDATES, WEIGHTS
 from tb_layerview._core.series import Series, SeriesKey
 from tb_layerview._runs.log import RunLog
 
 PUBLIC = ("update_ratio", "gradient_norm", "drift", "dead", "saturated")
 
 KIND_OF = {
-    "gradient_norm": "gradients",
-    "gradient_rms": "gradients",
-    "update_ratio": "updates",
-    "weight_rms": "weights",
-    "drift": "weights",
-    "relative_drift": "weights",
-    "activation_std": "activations",
-    "dead": "activations",
-    "saturated": "activations",
-    "zeros": "activations",
+    "gradient_norm": GRADIENTS,
+    "gradient_rms": GRADIENTS,
+    "update_ratio": UPDATES,
+    "weight_rms": WEIGHTS,
+    "drift": WEIGHTS,
+    "relative_drift": WEIGHTS,
+    "activation_std": ACTIVATIONS,
+    "dead": ACTIVATIONS,
+    "saturated": ACTIVATIONS,
+    "zeros": ACTIVATIONS,
     "nonfinite": None,
 }
 """Every statistic, and the kind that it rests on; None is all kinds."""
@@ -73,7 +74,7 @@ def _members(
         if key.split != split or kind not in (None, key.kind):
             continue
         # Moving statistics and integer codes would swamp the weights that are learned.
-        side = kind == "weights" and log.node_at[key.path].variety in ("state", "quantized")
+        side = kind == WEIGHTS and log.node_at[key.path].variety in ("state", "quantized")
         above = [key.path] if side else [*paths.lineage(key.path), ""]
         members += [(index[path], key) for path in above if path in index]
     if name == "activation_std":
@@ -114,7 +115,7 @@ class _Cells:
         table, parts = self.log.table, [np.empty(0)]
         l2 = table["l2"]
         for _, key in self.members:
-            steps, span = table.steps[self.log.span(key)], self.log.span(key._replace(kind="weights"))
+            steps, span = table.steps[self.log.span(key)], self.log.span(key._replace(kind=WEIGHTS))
             found = np.full(len(steps), np.nan)
             if span.stop > span.start:
                 at = np.minimum(table.steps[span].searchsorted(steps) + span.start, span.stop - 1)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tb_layerview._core import marks, paths, scalar_roles, series, table, tree
 from tb_layerview._core.distribution import Distribution
-from tb_layerview._core.kinds import KINDS
+from tb_layerview._core.kinds import KINDS, TABLE
 from tb_layerview._core.limits import MAX_STEP
 from tb_layerview._core.marks import Note
 from tb_layerview._core.scalar_roles import ScalarRole
@@ -121,12 +121,6 @@ class RunLog:
             if name in names
         }
 
-    @cached_property
-    def main_losses(self) -> list[str]:
-        """The names whose sum is the training loss."""
-        trained = {key.name: self.roles[key.name] for key in self.scalar_keys if key.split == "train"}
-        return scalar_roles.main_losses(trained)
-
     def scalars(self, key: ScalarKey, points: Points | None = None) -> Series:
         """Empty for an unknown key."""
         points = points or self._points
@@ -215,7 +209,7 @@ class RunLog:
         parents = {above for key in self._recorded for above in paths.lineage(paths.parent(key.path))}
         recorded: dict[str, tree.Node] = {}
         for key in self._recorded:
-            if key.kind != "activations" and key.path not in parents:
+            if TABLE[key.kind].of_weights and key.path not in parents:
                 size = self.table["size"][self.span(key).stop - 1]
                 recorded[key.path] = tree.Node(key.path, "weight", params=int(size) if size >= 0 else None)
             else:

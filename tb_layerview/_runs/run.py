@@ -14,7 +14,7 @@ from tb_layerview._core import series
 from tb_layerview._core.distribution import NO_BINS, Distribution
 from tb_layerview._core.errors import ArgumentError, unknown_name
 from tb_layerview._core.histogram import KNOT_LEVELS, interpolate
-from tb_layerview._core.kinds import KINDS
+from tb_layerview._core.kinds import KINDS, WEIGHTS
 from tb_layerview._core.marks import Note
 from tb_layerview._core.series import VIEWS, ScalarKey, Series, SeriesKey, check_choice
 from tb_layerview._runs import chains, derived
@@ -105,11 +105,11 @@ class Run:
         nodes = [node for node in self._log.nodes if node.role == "layer" and node.same_as is None]
         return [Layer(node.path, node.type, node.params, node.trainable) for node in nodes]
 
-    def histogram_paths(self, *, kind: str = "weights", split: str = "train") -> list[str]:
+    def histogram_paths(self, *, kind: str = WEIGHTS, split: str = "train") -> list[str]:
         check_choice(kind, KINDS, "kind")
         return [key.path for key in self._log.series_keys if (key.kind, key.split) == (kind, split)]
 
-    def histograms(self, path: str, *, kind: str = "weights", split: str = "train") -> Histograms:
+    def histograms(self, path: str, *, kind: str = WEIGHTS, split: str = "train") -> Histograms:
         key = SeriesKey(self._log.resolve(path), check_choice(kind, KINDS, "kind"), split)
         if not len(self._log.rows(key)):
             known = self.histogram_paths(kind=kind, split=split)

@@ -10,6 +10,7 @@ from typing import Any
 from tb_layerview._core.distribution import Distribution
 from tb_layerview._core.draws import Diagnosis, DrawKey, Draws
 from tb_layerview._core.errors import FormatError
+from tb_layerview._core.kinds import KINDS
 from tb_layerview._core.marks import Mark, Note
 from tb_layerview._core.scalar_roles import ScalarRole
 from tb_layerview._core.series import ScalarKey, Series, SeriesKey
@@ -86,9 +87,9 @@ class Segment:
             self._start,
             dict(self._config),
             tuple(self._nodes.values()),
-            (*self._marks, *source.damage(self._directory), *self._losses()),
+            (*self._marks, *source.damage(self._directory), *self._losses(), *self._unknown_kinds()),
             {key: tuple(parts) for key, parts in self._scalars.items()},
-            dict(self._series),
+            {number: key for number, key in self._series.items() if key.kind in KINDS},
             tuple(self._tables),
             self._nbytes,
             draws={key: tuple(blocks) for key, blocks in self._draws.items()},
@@ -146,6 +147,13 @@ class Segment:
                     f"The log lacks {_records(count - self._received[stream], stream)}: a file was damaged "
                     f"or deleted, or --samples_per_plugin limits {metadata.PLUGIN_NAME}."
                 )
+
+    def _unknown_kinds(self) -> Iterable[Note]:
+        for kind in sorted({key.kind for key in self._series.values()}.difference(KINDS)):
+            yield Note(
+                f"Skipped the histograms of {kind!r}, a kind that this release does not know; "
+                "upgrade tb-layerview."
+            )
 
     def _distributions(
         self, source: Source, rows: Mapping[SeriesKey, Table]

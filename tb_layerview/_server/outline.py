@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tb_layerview._core.kinds import ACTIVATIONS, TABLE
 from tb_layerview._core.marks import (
     Cost,
     EpochEnd,
@@ -22,6 +23,7 @@ from tb_layerview._core.marks import (
     Spike,
     describe_non_finite,
 )
+from tb_layerview._core.scalar_roles import main_losses
 from tb_layerview._runs.log import RunLog
 from tb_layerview._server import chains
 from tb_layerview._server.frames import Frame, known_fields
@@ -64,16 +66,17 @@ def layout(query: Query) -> Frame:
     nodes = [{**known_fields(node), "series": series.get(node.path, ())} for node in log.nodes]
     units = log.table.columns.get("units", np.empty(0))
     judged = {
-        key.path for key in log.series_keys if key.kind == "activations" and np.any(units[log.span(key)] > 0)
+        key.path for key in log.series_keys if key.kind == ACTIVATIONS and np.any(units[log.span(key)] > 0)
     }
     for flag, paths in (("pictured", pictured(query)), ("judged", judged)):
         nodes = [{**node, flag: True} if node["path"] in paths else node for node in nodes]
     return Frame(
         {
+            "kinds": list(TABLE.values()),
             "nodes": nodes,
             "scalars": [key._asdict() for key in log.scalar_keys],
             "roles": {name: role.role for name, role in log.roles.items()},
-            "main_losses": log.main_losses,
+            "main_losses": main_losses(log.roles),
             "config": log.config,
             "sampler": chains.outline(log.chains),
         }

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tb_layerview._core import paths
+from tb_layerview._core.kinds import WEIGHTS
 from tb_layerview._runs import derived
 from tb_layerview._runs.cache import Cache
 from tb_layerview._runs.log import RunLog
@@ -20,7 +21,7 @@ CACHE_BYTES = 64 * 2**20
 MAX_CELLS = 200_000
 """In one reply, at four bytes each."""
 
-_STATISTICS = {**{name: (name, None) for name in derived.KIND_OF}, "weight_zeros": ("zeros", "weights")}
+_STATISTICS = {**{name: (name, None) for name in derived.KIND_OF}, "weight_zeros": ("zeros", WEIGHTS)}
 
 
 @dataclass(frozen=True, eq=False)

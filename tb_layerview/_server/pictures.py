@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 
+from tb_layerview._core.kinds import WEIGHTS
 from tb_layerview._core.limits import MAX_STEP
 from tb_layerview._server.frames import Frame
 from tb_layerview._server.query import Query
@@ -11,7 +12,7 @@ from tb_layerview._server.query import Query
 
 def pictured(query: Query) -> set[str]:
     """The paths of the run's weights that have pictures."""
-    splits = list({key.split for key in query.log.series_keys if key.kind == "weights"})
+    splits = list({key.split for key in query.log.series_keys if key.kind == WEIGHTS})
     pictures = query.catalog.pictures(query.text("run")) if splits else None
     return pictures.paths(splits) if pictures else set()
 

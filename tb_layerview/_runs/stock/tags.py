@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection
 
 from tb_layerview._core import limits
+from tb_layerview._core.kinds import ACTIVATIONS, GRADIENTS, UPDATES, WEIGHTS
 from tb_layerview._core.series import ScalarKey, SeriesKey
 
 _KERAS_SCALARS = frozenset(
@@ -16,12 +17,12 @@ _KERAS_WEIGHT = re.compile(
 )
 _EVALUATION = re.compile(r"evaluation_(.+)_vs_iterations", re.DOTALL)
 _DOTTED = re.compile(r"\.[^\W\d][^/]*$")
-_KINDS = {
-    **dict.fromkeys(("grad", "grads", "gradient", "gradients"), "gradients"),
-    **dict.fromkeys(("update", "updates"), "updates"),
-    "activations": "activations",
+_KIND_WORDS = {
+    **dict.fromkeys(("grad", "grads", "gradient", "gradients"), GRADIENTS),
+    **dict.fromkeys(("update", "updates"), UPDATES),
+    "activations": ACTIVATIONS,
 }
-_WEIGHTS = ("weights", "params", "parameters")
+_WEIGHT_WORDS = ("weights", "params", "parameters")
 
 
 def is_keras(split_directory: str, scalars: Collection[str]) -> bool:
@@ -57,25 +58,25 @@ def scalar_key(tag: str, split: str, keras: bool, tags: Collection[str]) -> Scal
 def series_keys(tags: Collection[str], split: str) -> dict[str, SeriesKey]:
     """Keys may repeat; the caller tells them apart."""
     keys = {tag: _series_key(tag, split) for tag in tags}
-    if all(key.kind == "weights" for key in keys.values()):
+    if all(key.kind == WEIGHTS for key in keys.values()):
         return keys
     # Beside "gradients/fc.weight", "weights/fc.weight" names a kind and not a layer.
-    return {tag: _series_key(tag, split, _WEIGHTS) for tag in tags}
+    return {tag: _series_key(tag, split, _WEIGHT_WORDS) for tag in tags}
 
 
 def _series_key(tag: str, split: str, weight_words: tuple[str, ...] = ()) -> SeriesKey:
     if match := _KERAS_WEIGHT.fullmatch(tag):
-        return SeriesKey(_path(re.sub(r"_0$", "", match[1]) if match[1] else match[2][:-2]), "weights", split)
-    kinds = {**_KINDS, **dict.fromkeys(weight_words, "weights")}
+        return SeriesKey(_path(re.sub(r"_0$", "", match[1]) if match[1] else match[2][:-2]), WEIGHTS, split)
+    kinds = {**_KIND_WORDS, **dict.fromkeys(weight_words, WEIGHTS)}
     first = re.fullmatch(r"([A-Za-z]+)/(.+)", tag, re.DOTALL)
     last = re.fullmatch(r"(.+)[/._]([A-Za-z]+)", tag, re.DOTALL)
-    kind, name = "weights", tag
-    if last and last[2].lower() in _KINDS:
-        kind, name = _KINDS[last[2].lower()], last[1]
+    kind, name = WEIGHTS, tag
+    if last and last[2].lower() in _KIND_WORDS:
+        kind, name = _KIND_WORDS[last[2].lower()], last[1]
     elif first and first[1].lower() in kinds:
         kind, name = kinds[first[1].lower()], first[2]
     # PyTorch joins with dots, and ends in a word; "lr_0.1" and "v1.5/kernel" are left whole.
-    dotted = _DOTTED.search(name) or (kind == "activations" and "/" not in name)
+    dotted = _DOTTED.search(name) or (kind == ACTIVATIONS and "/" not in name)
     return SeriesKey(_path(name.replace(".", "/") if dotted else name), kind, split)
 
 

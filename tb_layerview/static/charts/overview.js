@@ -5,7 +5,7 @@ import { whole } from "../model/format.js";
 import { splitFor } from "../model/layers.js";
 import { eventsNear } from "../model/run.js";
 import { nearest } from "../model/sorted.js";
-import { STATISTICS } from "../model/statistics.js";
+import { kindsOf, STATISTICS } from "../model/statistics.js";
 import { state } from "../state.js";
 import { clipped, line, rule, xAxis } from "./drawing.js";
 import {
@@ -77,7 +77,7 @@ const heightOf = ({ rows }) => Math.max(Math.min(rows.length * 15, 280), 48) + M
 const areaOf = (plot, left) => ({ left, right: plot.width - 8, top: 2, bottom: plot.height - MARGINS + 2 });
 
 /** @param {string} statistic @param {string} run */
-const splitOf = (statistic, run) => splitFor(state.model, run, STATISTICS[statistic].kinds, state.split);
+const splitOf = (statistic, run) => splitFor(state.model, run, kindsOf(state.model, statistic), state.split);
 
 /** @param {Subject} subject */
 const scaleOf = ({ statistic, ratio }) => (ratio ? "ratio" : STATISTICS[statistic].scale);

@@ -13,6 +13,7 @@
  * @typedef {RunNode & Place} ModelNode
  *
  * @typedef {object} Model
+ * @property {Map<string, import("./run.js").Kind>} kinds all that the server knows, in the order shown
  * @property {ModelNode} root
  * @property {ModelNode[]} nodes parents first, without the root
  * @property {string[]} byPosition the runs whose layers were matched by position
@@ -20,7 +21,8 @@
  * @property {(path: string, run?: string) => ModelNode | undefined} find
  */
 
-export const KINDS = ["weights", "gradients", "updates", "activations"];
+/** The kind that a picture, a shape and a tie are shown with. */
+export const WEIGHTS = "weights";
 
 /** @param {string} path @param {string} scope */
 export const isWithin = (path, scope) => !scope || path === scope || path.startsWith(`${scope}/`);
@@ -66,6 +68,7 @@ export function buildModel(runs) {
     parent.judged ||= node.judged;
   }
   return {
+    kinds: new Map(runs[0]?.layout.kinds.map((kind) => [kind.name, kind])),
     root,
     nodes,
     byPosition,

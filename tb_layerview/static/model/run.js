@@ -18,8 +18,9 @@ import { whole } from "./format.js";
  * @property {[string, string][]} [series] the kinds and splits recorded under this path
  *
  * @typedef {{name: string, split: string, view: string}} ScalarKey
- * @typedef {{nodes: RunNode[], scalars: ScalarKey[], roles: Record<string, string>, main_losses: string[],
- *   config: Record<string, unknown>, sampler: import("./chains.js").Sampler | null}} Layout
+ * @typedef {{name: string, of_weights: boolean, needs_optimizer: boolean}} Kind a row of `_core/kinds.py`
+ * @typedef {{kinds: Kind[], nodes: RunNode[], scalars: ScalarKey[], roles: Record<string, string>,
+ *   main_losses: string[], config: Record<string, unknown>, sampler: import("./chains.js").Sampler | null}} Layout
  * @typedef {{reason: string, path?: string, step?: number}} Note
  *
  * @typedef {object} Run

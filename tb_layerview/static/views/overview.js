@@ -3,7 +3,7 @@
 import { chart } from "../charts/chart.js";
 import { heatSpec, NAMES_WIDTH, profileSpec } from "../charts/overview.js";
 import { choice, fill, h, menu, panel } from "../dom.js";
-import { overviewRows, STATISTICS, statisticFor } from "../model/statistics.js";
+import { kindsOf, overviewRows, STATISTICS, statisticFor } from "../model/statistics.js";
 import { state, update, watch } from "../state.js";
 import { costText } from "./notes.js";
 import { absentKind } from "./reasons.js";
@@ -76,7 +76,8 @@ export function overviewView() {
 
 /** @param {string} statistic @param {number} rows */
 function absent(statistic, rows) {
-  const { kinds, label, ofUnits } = STATISTICS[statistic];
+  const { label, ofUnits } = STATISTICS[statistic];
+  const kinds = kindsOf(state.model, statistic);
   if (!kinds.some((kind) => state.model.root.kinds.has(kind))) return absentKind(kinds[0]);
   if (!rows && ofUnits) return "No layer here has an activation function that can die or saturate.";
   if (!rows) return `No layer with ${kinds[0]} is within the selection and the filter.`;

@@ -21,7 +21,7 @@ export function absentKind(kind) {
 /** Why a weight or layer lacks a kind that others have. @param {import("../model/layers.js").ModelNode} node @param {string} kind */
 export function absentAt(node, kind) {
   const reason = statedReason(kind, node.path);
-  if (reason || node.role !== "weight" || kind === "activations" || kind === "weights") return reason ?? "";
+  if (reason || node.role !== "weight" || !state.model.kinds.get(kind)?.needs_optimizer) return reason ?? "";
   if (node.variety === "state") return `No ${kind}: state, not trained`;
   if (node.variety === "quantized") return `No ${kind}: quantized`;
   return node.trainable === false ? `No ${kind}: frozen` : `No ${kind} recorded`;

@@ -7,7 +7,7 @@ import { paintPicture } from "../charts/picture.js";
 import { paintHistogram, paintRidges } from "../charts/shapes.js";
 import { choice, fill, h, panel } from "../dom.js";
 import { counted, shapeText } from "../model/format.js";
-import { filtered, isWithin, KINDS, splitFor } from "../model/layers.js";
+import { filtered, isWithin, splitFor, WEIGHTS } from "../model/layers.js";
 import { state, watch } from "../state.js";
 import { absentAt, absentKind, statedReason } from "./reasons.js";
 
@@ -73,7 +73,7 @@ export function sectionsView() {
       state.draw === "bands" ? "Median, 25–75% and 5–95%; thin lines are the extremes" : "At the cursor";
     const guides = [state.axis === "log" && LOG_GUIDE, overlaid ? several : GUIDES.get(state.draw)];
     guide.textContent = guide.title = guides.filter(Boolean).join(". ");
-    const lacking = KINDS.filter((kind) => !state.model.root.kinds.has(kind));
+    const lacking = [...state.model.kinds.keys()].filter((kind) => !state.model.root.kinds.has(kind));
     const unexplained = lacking.filter((kind) => !statedReason(kind, ""));
     const texts = lacking.filter((kind) => !unexplained.includes(kind)).map(absentKind);
     if (unexplained.length) texts.push(`Not in this log: ${unexplained.join(", ")}.`);
@@ -81,8 +81,9 @@ export function sectionsView() {
   });
   watch(["model", "scope", "filter", "split"], () => {
     const { model } = state;
-    const kinds = KINDS.filter((kind) => model.root.kinds.has(kind));
-    if (model.nodes.some((node) => picturesOf(node).length)) kinds.splice(1, 0, "image");
+    const kinds = [...model.kinds.keys()].filter((kind) => model.root.kinds.has(kind));
+    if (model.nodes.some((node) => picturesOf(node).length))
+      kinds.splice(kinds.indexOf(WEIGHTS) + 1, 0, "image");
     const { matching } = filtered(model, state.filter);
     const scope = model.find(state.scope)?.path ?? "";
     const columns = kinds.length === 1 ? 3 : kinds.length;
@@ -132,7 +133,7 @@ function sourcesOf(node, kind) {
 
 /** @param {ModelNode} node */
 function picturesOf(node) {
-  return sourcesOf(node, "weights").filter(({ run }) => node.inRun.get(run)?.pictured);
+  return sourcesOf(node, WEIGHTS).filter(({ run }) => node.inRun.get(run)?.pictured);
 }
 
 /** Of several runs, the first that has one. @param {ModelNode} node */
@@ -149,24 +150,29 @@ function pictureCell(node) {
   });
 }
 
-/** Row by row. A layer's outputs go down the activations column, beside its weights.
+/** Row by row. A layer's outputs go down their own columns, beside its weights.
  * @param {ModelNode} layer @param {string[]} kinds @param {Set<string>} matching @returns {Cell[]} */
 function cellsOf(layer, kinds, matching) {
   const own = [layer, ...layer.children.filter((child) => child.role !== "layer")].filter((node) =>
     matching.has(node.path),
   );
   const has = (/** @type {ModelNode} */ node, /** @type {string} */ kind) => sourcesOf(node, kind).length > 0;
-  const outputs = own.filter((node) => has(node, "activations"));
+  const ofOutputs = kinds.filter((kind) => state.model.kinds.get(kind)?.of_weights === false);
+  const outputs = own.filter((node) => ofOutputs.some((kind) => has(node, kind)));
   const weights = own.filter(
     (node) =>
-      (node.same_as && node !== layer) ||
-      kinds.some((kind) => kind !== "activations" && kind !== "image" && has(node, kind)),
+      (node.same_as && node !== layer) || kinds.some((kind) => !ofOutputs.includes(kind) && has(node, kind)),
   );
-  if (!outputs.length && weights.length && statedReason("activations", layer.path) && layer.path)
+  if (
+    !outputs.length &&
+    weights.length &&
+    layer.path &&
+    ofOutputs.some((kind) => statedReason(kind, layer.path))
+  )
     outputs.push(layer);
   return Array.from({ length: Math.max(weights.length, outputs.length) }).flatMap((_, row) =>
     kinds.map((kind) => {
-      const node = (kind === "activations" ? outputs : weights)[row];
+      const node = (ofOutputs.includes(kind) ? outputs : weights)[row];
       return node && { node, kind };
     }),
   );
@@ -199,13 +205,13 @@ function cell(content, height) {
   const sources = sourcesOf(node, kind);
   if (!sources.length && node.same_as) {
     const link = h("button", { class: "link", click: () => goTo(node.same_as ?? null, null) }, node.same_as);
-    return kind === "weights"
+    return kind === WEIGHTS
       ? h("p", { class: "absent" }, h("span", {}, `${node.name} is tied to `, link))
       : h("div");
   }
   if (!sources.length) return h("p", { class: "absent" }, absentAt(node, kind));
   const split = sources[0].split === "train" ? "" : `, ${sources[0].split}`;
-  const shape = kind === "weights" && node.shape?.length ? ` ${node.shape.join("×")}` : "";
+  const shape = kind === WEIGHTS && node.shape?.length ? ` ${node.shape.join("×")}` : "";
   return chart({
     kind,
     title: `${node.path} ${kind}${split}`,
