@@ -70,7 +70,14 @@ setup(
     include_package_data=False,
     ext_modules=[KERNEL] if HAS_STABLE_ABI else [],
     options={"bdist_wheel": {"py_limited_api": "cp310"}} if HAS_STABLE_ABI else {},
-    install_requires=["tensorboard>=2.16.2", "werkzeug>=2.2", "numpy>=1.26", "google-crc32c>=1.5", "pillow"],
+    install_requires=[
+        "tensorboard>=2.16.2",
+        "werkzeug>=2.2",
+        "numpy>=1.26",
+        "google-crc32c>=1.5",
+        "pillow",
+        "charset-normalizer>=3.4",
+    ],
     extras_require=EXTRAS,
     entry_points={
         "tensorboard_plugins": ["layerview = tb_layerview.plugin:LayerViewLoader"],

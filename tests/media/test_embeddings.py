@@ -82,7 +82,7 @@ def test_a_label_file_reads_the_same_in_any_encoding_and_line_ending(encoding, n
     for ending in ("", newline, newline * 3):
         labels = read_labels((newline.join(WORDS) + ending).encode(encoding), 4, "f")
         assert labels.columns == {"label": WORDS}
-        assert bool(labels.doubt) == (encoding == "cp1252")
+        assert bool(labels.doubt) == (encoding in ("cp1252", "utf-16-le", "utf-16-be"))
 
 
 @pytest.mark.parametrize(
@@ -91,6 +91,7 @@ def test_a_label_file_reads_the_same_in_any_encoding_and_line_ending(encoding, n
         'word\tcount\ncafé\t1\nnaïve, very\t2\nsay "hi"\t3\n007\t4\n',
         'word\tcount\t\ncafé\t1\t\n"naïve, very"\t2\t\n"say ""hi"""\t3\t\n007\t4\t\n\t\t\n',
         'word,count\ncafé,1\n"naïve, very",2\n"say ""hi""",3\n007,4',
+        'word;count\ncafé;1\nnaïve, very;2\n  \n"say ""hi""";3\n007;4\n',
         'sep=;\nword;count\ncafé;1\nnaïve, very;2\n\n"say ""hi""";3\n007;4\n',
     ],
 )
@@ -112,12 +113,38 @@ def test_a_vocabulary_keeps_its_blank_and_odd_tokens(words):
         (b"", "f has 0 lines"),
         (b"a\t1\nb\t2\nc\t3\n", "no header line"),
         (b"a\nb\tc\nd\n", "Line 2 of f has 2 columns"),
-        ("a\nb\nшипя".encode("cp1251"), "Line 3 of f is not text in UTF-8"),
+        (b"a\nb\n\x81", "f is not text in UTF-8"),
+        ("café\nnaïve label\n".encode("cp1252"), "2 lines for 3 vectors.*read as Windows-1252"),
+        (b"a\nb\nc\nd\ne\n", "f has 5 lines"),
+        (b"<pad>\n\na\nb\nc\nd\n", "f has 6 lines"),
+        (b"word\tn\na\t1\nb\t2\nc\t3\nd\t4\n", "f has 5 lines"),
+        (b"Word list\nword\tn\na\t1\nb\t2\nc\t3\nd\t4\n", "Line 2 of f has 2 columns"),
     ],
 )
 def test_a_label_file_that_does_not_fit_is_refused_with_the_cause(data, message):
     with pytest.raises(lv.LayerViewError, match=message):
         read_labels(data, 3, "f")
+
+
+@pytest.mark.parametrize("delimiter", "\t;,")
+@pytest.mark.parametrize(
+    "title", ["Words\n", "Word list\nMay 2024\n\n", "\nWords<>\n<>\n", "sep=<>\nWords\n \n"]
+)
+def test_a_title_above_the_header_is_left_out_with_a_note(title, delimiter):
+    text = f"{title}word<>count\ncafé<>1\nthe<>2\n\n".replace("<>", delimiter)
+    labels = read_labels(text.encode(), 2, "f")
+    assert labels.columns == {"word": ["café", "the"], "count": ["1", "2"]}
+    assert "taken as a title" in labels.doubt
+
+
+def test_a_title_over_a_single_column_is_set_off_by_a_blank_line():
+    assert read_labels(b"Word list\n\nword\na\nb\n", 2, "f").columns == {"word": ["a", "b"]}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+def test_a_vocabulary_of_symbols_and_many_scripts_is_not_taken_for_binary_data(encoding):
+    words = [*"!#$%&()*+€£©éèàß", "[UNK]", "##é", "▁the", "ĠÃ©", "âĢĻ", "日本語", "мир", "😀"]
+    assert read_labels("\n".join(words).encode(encoding), len(words), "f").columns == {"label": words}
 
 
 def test_a_header_over_a_single_column_is_dropped_and_the_assumption_stated():
