@@ -24,7 +24,7 @@ $(BACKENDS:%=test-keras-%): test-keras-%: $(DEV)
 	KERAS_BACKEND=$* $(PYTEST) tests/keras tests/contract -k "not with_watch"
 
 quick: $(DEV) ## The tests that need no framework, server or browser
-	$(PYTEST) -m "not slow" tests/core tests/events tests/recorder tests/samplers tests/runs tests/health tests/cli \
+	$(PYTEST) -m "not slow" tests/core tests/events tests/recorder tests/samplers tests/training tests/runs tests/health tests/cli \
 		tests/measuring/test_kernel.py
 
 kernel: $(KERNEL).abi3.so ## Build the histogram kernel in place, if there is a compiler

@@ -112,7 +112,7 @@ class Label:
 
 @dataclass(frozen=True)
 class Cost:
-    """Up to `step`: the share of wall time spent on snapshots, and the one-off compile time."""
+    """Up to `step`: the share of wall time spent on recording, and the one-off compile time."""
 
     step: int
     share: float

@@ -28,18 +28,21 @@ class Manifest:
     series: tuple[SeriesKey, ...] = ()
     """The keys of the series numbered from `first_series`. A later release may add kinds."""
     scalar_roles: Mapping[str, ScalarRole] = field(default_factory=dict)
+    peak_scopes: Mapping[str, int] = field(default_factory=dict)
+    """The number of each path in the records of gradient peaks."""
 
 
 def split(manifest: Manifest) -> Iterator[Manifest]:
     """The same addition in parts that each fit a record, however long the paths are."""
-    roles = list(manifest.scalar_roles.items())
-    for i in range(0, max(len(manifest.nodes), len(manifest.series), len(roles), 1), _ENTRIES):
+    roles, scopes = list(manifest.scalar_roles.items()), list(manifest.peak_scopes.items())
+    for i in range(0, max(len(manifest.nodes), len(manifest.series), len(roles), len(scopes), 1), _ENTRIES):
         yield replace(
             manifest if i == 0 else Manifest(),
             nodes=manifest.nodes[i : i + _ENTRIES],
             first_series=manifest.first_series + min(i, len(manifest.series)),
             series=manifest.series[i : i + _ENTRIES],
             scalar_roles=dict(roles[i : i + _ENTRIES]),
+            peak_scopes=dict(scopes[i : i + _ENTRIES]),
         )
 
 
@@ -64,10 +67,14 @@ def decode(data: bytes) -> Manifest:
                 name: typed.from_json(ScalarRole, r)
                 for name, r in dict(header.get("scalar_roles", {})).items()
             },
+            dict(header.get("peak_scopes", {})),
         )
         start, first = manifest.start, manifest.first_series
         payload.require(start is None or (type(start) is int and abs(start) <= limits.MAX_STEP))
         payload.require(type(first) is int and 0 <= first <= limits.MAX_SERIES - len(manifest.series))
+        payload.require(
+            all(type(n) is int and 0 <= n <= limits.MAX_STEP for n in manifest.peak_scopes.values())
+        )
         for node in manifest.nodes:
             _check_path(node.path)
         for key in manifest.series:

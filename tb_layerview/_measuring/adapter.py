@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +28,12 @@ def is_real(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biuf" or (dtype.type.__module__ == "ml_dtypes" and "complex" not in dtype.name)
 
 
+def checksum(array: NDArray[Any]) -> Hashable:
+    data = array.ravel("K").view(np.uint8)
+    words = len(data) // 8 * 8
+    return array.shape, int(data[:words].view(np.uint64).sum()), data[words:].tobytes()
+
+
 class Adapter:
     def owns(self, value: Any) -> bool:
         return isinstance(value, (np.ndarray, np.generic, numbers.Real))
@@ -41,6 +47,10 @@ class Adapter:
 
     def is_traced(self, value: Any) -> bool:
         """Whether the value is a placeholder in a function that is being compiled."""
+        return False
+
+    def is_captured(self, value: Any) -> bool:
+        """Whether work on the value's device is being captured for replay, which a read would break."""
         return False
 
     def is_spread(self, value: Any) -> bool:
@@ -65,6 +75,10 @@ class Adapter:
     def fetch(self, values: Sequence[Any]) -> list[NDArray[Any]]:
         """Small values on the host, in as few transfers as the library allows."""
         return [self.to_numpy(value) for value in values]
+
+    def checksums(self, values: Sequence[Any]) -> list[Hashable]:
+        """Something for each that changes when it does, from one quick pass where it lives."""
+        return [checksum(self.to_numpy(value)) for value in values]
 
     def pieces(self, value: Any) -> list[Piece]:
         """Every element once, left where it lives."""

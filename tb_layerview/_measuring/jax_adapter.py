@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +15,8 @@ from tb_layerview._core.pieces import Piece, working_dtype
 from tb_layerview._measuring import device
 from tb_layerview._measuring.adapter import Adapter, Held, OnDevice, is_real
 from tb_layerview._measuring.kernel import host_piece
+
+_squares = jax.jit(lambda arrays: [jnp.square(x.astype(jnp.float32)).sum() for x in arrays])
 
 
 class JaxAdapter(Adapter):
@@ -44,6 +47,16 @@ class JaxAdapter(Adapter):
 
     def is_ready(self, value: Any) -> bool:
         return bool(value.is_ready())
+
+    def fetch(self, values: Sequence[Any]) -> list[NDArray[Any]]:
+        for value in values:
+            value.copy_to_host_async()
+        return super().fetch(values)
+
+    def checksums(self, values: Sequence[Any]) -> list[Hashable]:
+        if all(map(self.on_host, values)):
+            return super().checksums(values)
+        return [total.tobytes() for total in jax.device_get(_squares(list(values)))]
 
     def on_host(self, value: Any) -> bool:
         return all(each.platform == "cpu" for each in value.devices())

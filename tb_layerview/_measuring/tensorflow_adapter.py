@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,17 @@ class TensorFlowAdapter(Adapter):
     def hold(self, value: Any) -> Held:
         tensor = dense(value)
         return np.asarray(tensor.numpy()) if self.on_host(tensor) else OnDevice(tensor)
+
+    def checksums(self, values: Sequence[Any]) -> list[Hashable]:
+        tensors = [
+            dense(x.values[0] if isinstance(x, tf.distribute.DistributedValues) else x) for x in values
+        ]
+        if all(map(self.on_host, tensors)):
+            return super().checksums(tensors)
+        return [
+            total.tobytes()
+            for total in tf.stack([tf.nn.l2_loss(tf.cast(x, tf.float32)) for x in tensors]).numpy()
+        ]
 
     def on_host(self, value: Any) -> bool:
         return "CPU" in value.device

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,11 @@ from tb_layerview._core.errors import ArgumentTypeError
 from tb_layerview._core.grid import Grid
 from tb_layerview._core.pieces import Piece, Zeros
 from tb_layerview._measuring import device
-from tb_layerview._measuring.adapter import Adapter, Held, OnDevice
+from tb_layerview._measuring.adapter import Adapter, Held, OnDevice, checksum
 from tb_layerview._measuring.kernel import host_piece
 
 _DTYPES = {np.dtype(np.float32): torch.float32, np.dtype(np.float64): torch.float64}
+_NORMED = (torch.float16, torch.bfloat16, torch.float32)
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 
 
@@ -34,6 +35,9 @@ class TorchAdapter(Adapter):
     def is_spread(self, value: Any) -> bool:
         return _is_distributed(value) and not all(each.is_replicate() for each in value.placements)
 
+    def is_captured(self, value: Any) -> bool:
+        return bool(value.is_cuda) and is_capturing()
+
     def to_numpy(self, value: Any) -> NDArray[Any]:
         if self.is_spread(value):
             raise ArgumentTypeError("A sharded DTensor has no value on one worker; pass its full_tensor().")
@@ -49,6 +53,8 @@ class TorchAdapter(Adapter):
         return OnDevice(_plain(value).clone())
 
     def fetch(self, values: Sequence[Any]) -> list[NDArray[Any]]:
+        if all(map(self.on_host, values)):
+            return super().fetch(values)
         alike: dict[tuple[Any, bool], list[int]] = {}
         for i, value in enumerate(values):
             # Floats widen to a common type without loss; integers would not.
@@ -59,6 +65,20 @@ class TorchAdapter(Adapter):
             parts = np.split(flat, np.cumsum([values[i].numel() for i in members])[:-1])
             found.update({i: part.reshape(values[i].shape) for i, part in zip(members, parts, strict=True)})
         return [found[i] for i in range(len(values))]
+
+    def checksums(self, values: Sequence[Any]) -> list[Hashable]:
+        tensors = [_plain(value) for value in values]
+        tensors = [x if x.layout == torch.strided else x.to_sparse_coo().coalesce().values() for x in tensors]
+        found: list[Hashable] = [
+            checksum(x.reshape(-1).view(torch.uint8).numpy()) if self.on_host(x) else x._version
+            for x in tensors
+        ]
+        # A change through `.data` leaves the version as it is.
+        floats = [i for i, x in enumerate(tensors) if not self.on_host(x) and x.dtype in _NORMED]
+        norms = torch._foreach_norm([tensors[i] for i in floats], 2, dtype=torch.float32) if floats else []
+        for i, norm in zip(floats, self.fetch(norms), strict=True):
+            found[i] = found[i], norm.tobytes()
+        return found
 
     def on_host(self, value: Any) -> bool:
         return bool(value.is_cpu)

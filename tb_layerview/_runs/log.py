@@ -19,6 +19,7 @@ from tb_layerview._core.marks import Note
 from tb_layerview._core.scalar_roles import ScalarRole
 from tb_layerview._core.series import ScalarKey, Series, SeriesKey
 from tb_layerview._core.table import Table
+from tb_layerview._runs import peaks
 from tb_layerview._runs.chains import Chains
 from tb_layerview._runs.part import Part
 
@@ -137,6 +138,12 @@ class RunLog:
                 )
             self._scalars[key, points] = series.concatenate(chosen[::-1])
         return self._scalars[key, points]
+
+    def gradient_peaks(self, scope: str) -> Series:
+        cuts = [MAX_STEP] * len(self.parts) if self._points == "all" else self._cuts
+        return series.concatenate(
+            [peaks.of_scope(p, scope, cut) for p, cut in zip(self.parts, cuts, strict=False)]
+        )
 
     @cached_property
     def _keys(self) -> list[SeriesKey]:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from tb_layerview._core.distribution import Distribution
 from tb_layerview._core.draws import Diagnosis, DrawKey, Draws
 from tb_layerview._core.marks import Mark
+from tb_layerview._core.peaks import Peaks
 from tb_layerview._core.scalar_roles import ScalarRole
 from tb_layerview._core.series import ScalarKey, Series, SeriesKey
 from tb_layerview._core.table import Table
@@ -40,3 +41,5 @@ class Part:
     diagnoses: tuple[Diagnosis, ...] = ()
     scalar_roles: Mapping[str, ScalarRole] = field(default_factory=dict)
     """Those that the writer stored, in the order in which it declared them."""
+    peaks: tuple[Peaks, ...] = ()
+    peak_scopes: Mapping[int, str] = field(default_factory=dict)

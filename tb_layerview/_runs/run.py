@@ -20,6 +20,9 @@ from tb_layerview._core.series import VIEWS, ScalarKey, Series, SeriesKey, check
 from tb_layerview._runs import chains, derived
 from tb_layerview._runs.log import RunLog
 
+_PEAK = "gradient_peak"
+_STATISTICS = (*derived.PUBLIC, _PEAK)
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -129,14 +132,16 @@ class Run:
     def statistic(self, name: str, path: str = "", *, split: str = "train") -> Series:
         """A derived figure at each snapshot, for the layer at `path` or the whole model.
 
-        `name` is "gradient_norm", "update_ratio", "drift", "dead" or "saturated". The series is
-        empty where the run lacks what the figure rests on.
+        `name` is "gradient_norm", "update_ratio", "drift", "dead" or "saturated"; or "gradient_peak",
+        which comes from every step. The series is empty where the run lacks what the figure rests on.
         """
-        if name not in derived.PUBLIC:
-            raise unknown_name("statistic", name, derived.PUBLIC)
+        if name not in _STATISTICS:
+            raise unknown_name("statistic", name, _STATISTICS)
         scope = self._log.resolve(path)
         if scope != "" and scope not in self._log.node_at:
             raise unknown_name("layer", path, self._log.node_at, f"in run {self.name!r}")
+        if name == _PEAK:
+            return self._log.gradient_peaks(scope) if split == "train" else series.concatenate([])
         figures = [derived.matrix(log, name, [scope], split) for log in self._log.histories()]
         return series.concatenate([figure.series(0) for figure in figures])
 

@@ -12,11 +12,12 @@ from tb_layerview._core.draws import Diagnosis, DrawKey, Draws
 from tb_layerview._core.errors import FormatError
 from tb_layerview._core.kinds import KINDS
 from tb_layerview._core.marks import Mark, Note
+from tb_layerview._core.peaks import Peaks
 from tb_layerview._core.scalar_roles import ScalarRole
 from tb_layerview._core.series import ScalarKey, Series, SeriesKey
 from tb_layerview._core.table import Table
 from tb_layerview._core.tree import Node
-from tb_layerview._events import draws, manifest, marks, metadata, scalars, shards, statistics
+from tb_layerview._events import draws, manifest, marks, metadata, peaks, scalars, shards, statistics
 from tb_layerview._runs.cache import Cache
 from tb_layerview._runs.part import Part
 from tb_layerview._runs.source import Source
@@ -50,6 +51,8 @@ class Segment:
         self._marks: list[Mark] = []
         self._scalars: dict[ScalarKey, list[Series]] = defaultdict(list)
         self._tables: list[Table] = []
+        self._peaks: list[Peaks] = []
+        self._peak_scopes: dict[int, str] = {}
         self._draws: dict[DrawKey, list[Draws]] = defaultdict(list)
         self._diagnoses: list[Diagnosis] = []
         self._takers: dict[str, Callable[[bytes], None]] = {
@@ -57,6 +60,7 @@ class Segment:
             metadata.MARKS: self._take_mark,
             metadata.SCALARS: self._take_scalars,
             metadata.STATISTICS: self._take_table,
+            metadata.PEAKS: self._take_peaks,
             metadata.DRAWS: self._take_draws,
             metadata.DIAGNOSTICS: self._take_diagnoses,
         }
@@ -95,6 +99,8 @@ class Segment:
             draws={key: tuple(blocks) for key, blocks in self._draws.items()},
             diagnoses=tuple(self._diagnoses),
             scalar_roles=dict(self._roles),
+            peaks=tuple(self._peaks),
+            peak_scopes=dict(self._peak_scopes),
         )
         return self._part
 
@@ -106,6 +112,7 @@ class Segment:
         self._nodes.update((node.path, node) for node in addition.nodes)
         self._series.update(enumerate(addition.series, addition.first_series))
         self._roles.update(addition.scalar_roles)
+        self._peak_scopes.update((number, path) for path, number in addition.peak_scopes.items())
 
     def _take_mark(self, data: bytes) -> None:
         self._marks.append(marks.decode(data))
@@ -121,6 +128,10 @@ class Segment:
         self._tables.append(table)
         self._highest_series = max(self._highest_series, int(table.series.max()))
         self._nbytes += 2000 + 8 * len(table) * (4 + len(table.columns))
+
+    def _take_peaks(self, data: bytes) -> None:
+        self._peaks.append(peaks.decode(data))
+        self._nbytes += 1000 + self._peaks[-1].nbytes
 
     def _take_draws(self, data: bytes) -> None:
         for key, block in draws.decode(data).items():

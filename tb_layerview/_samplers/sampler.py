@@ -205,7 +205,7 @@ class Sampler:
         for i in range(array.shape[1]):
             first, step = step + 1, step + every
             doubles = (first - 1).bit_length() < step.bit_length()
-            if schedule.frequency.unit == "auto" and not doubles and schedule.share > SNAPSHOT_SHARE:
+            if schedule.frequency.unit == "auto" and not doubles and schedule.budget.share > SNAPSHOT_SHARE:
                 continue
             if schedule.due(step, first):
                 self._tensors.add({path: a[:, i] for path, a in layered.items()}, WEIGHTS, step)

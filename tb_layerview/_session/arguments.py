@@ -37,7 +37,7 @@ def check_step(step: Any, argument: str = "step") -> int:
 def check_overhead(overhead: object) -> float:
     if isinstance(overhead, bool) or not isinstance(overhead, numbers.Real) or not 0 < float(overhead) <= 1:
         raise ArgumentError(
-            f"overhead is the share of wall time for snapshots, above 0 and at most 1, such as 0.02; "
+            f"overhead is the share of wall time for recording, above 0 and at most 1, such as 0.02; "
             f"got {overhead!r}."
         )
     return float(overhead)
@@ -98,7 +98,9 @@ def name_scalars(values: object, prefix: str = "") -> dict[str, Any]:
 
 def hold_scalars(values: object) -> dict[str, float | Held]:
     """A user's scalars by name, safe from later changes."""
-    return {name: x if type(x) is float else _hold(name, x) for name, x in name_scalars(values).items()}
+    named = name_scalars(values).items()
+    # While a CUDA graph is captured nothing runs, and its replays run no Python.
+    return {n: x if type(x) is float else _hold(n, x) for n, x in named if not adapter_of(x).is_captured(x)}
 
 
 def check_scalar_type(name: str, value: Any) -> None:

@@ -17,6 +17,7 @@ from tb_layerview._core.scalar_roles import ScalarRole
 from tb_layerview._events.manifest import Manifest
 from tb_layerview._measuring.adapter import Held, OnDevice
 from tb_layerview._measuring.dispatch import adapter_of, fetch
+from tb_layerview._session.budget import WAITING, Budget
 from tb_layerview._writing.points import Row
 from tb_layerview._writing.segment import SegmentWriter
 
@@ -35,13 +36,13 @@ class _Waiting(NamedTuple):
 class ScalarLog:
     """Values are read on a caller's thread: the writer's would not wait for the training's stream."""
 
-    def __init__(self, writer: SegmentWriter, guard: Guard) -> None:
+    def __init__(self, writer: SegmentWriter, guard: Guard, budget: Budget) -> None:
         self.roles: dict[str, ScalarRole] = {}
         self.models: set[str] = set()
         """The paths of the named models, which a user's scalar may start with."""
         self.users_names: set[str] = set()
         """What the user logs for training batches. These win over ours of the same name."""
-        self._writer, self._guard = writer, guard
+        self._writer, self._guard, self._budget = writer, guard, budget
         self._lock = ProcessLock()
         self._waiting: list[_Waiting] = []
         self._losses: tuple[int, dict[str, float]] = (-1, {})
@@ -68,7 +69,7 @@ class ScalarLog:
         self.declare_by_name(values)
         now = time.time()
         with self._lock:
-            if self._waiting and (self._is_ready() or now - self._waiting[0].wall_time > _LONGEST_WAIT):
+            if self._waiting and self._should_fetch(now):
                 self.flush()
             self._waiting.append(_Waiting(step, now, split, view, dict(values)))
             if len(self._waiting) == 1 and not self._on_device():
@@ -103,14 +104,20 @@ class ScalarLog:
         rows = self._waiting
         return [(row.values, n) for row in rows for n, x in row.values.items() if type(x) is OnDevice]
 
-    def _is_ready(self) -> bool:
-        tensors = (values[name].tensor for values, name in self._on_device())
-        return all(adapter_of(tensor).is_ready(tensor) for tensor in tensors)
+    def _should_fetch(self, now: float) -> bool:
+        oldest = self._waiting[0]
+        tensors = [x.tensor for x in oldest.values.values() if isinstance(x, OnDevice)]
+        if now - oldest.wall_time > _LONGEST_WAIT:
+            return not any(adapter_of(tensor).is_captured(tensor) for tensor in tensors)
+        if not all(adapter_of(tensor).is_ready(tensor) for tensor in tensors):
+            return False
+        return all(adapter_of(x := values[name].tensor).is_ready(x) for values, name in self._on_device())
 
     def _fetch(self, others: list[Any]) -> list[NDArray[Any]]:
         places = self._on_device()
         try:
-            arrays = fetch([*(values[name].tensor for values, name in places), *others])
+            with self._budget.spending(WAITING):
+                arrays = fetch([*(values[name].tensor for values, name in places), *others])
             for (values, name), array in zip(places, arrays, strict=False):
                 values[name] = array
         finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -16,6 +17,7 @@ from tb_layerview._events.manifest import Manifest
 from tb_layerview._events.storage import Location
 from tb_layerview._measuring import drift
 from tb_layerview._session import exits, workers
+from tb_layerview._session.budget import CHECKS
 from tb_layerview._session.notes import Notes
 from tb_layerview._session.resuming import Start
 from tb_layerview._session.scalars import ScalarLog
@@ -41,13 +43,20 @@ class Session:
         self.notes: Notes = Notes(lambda mark: self.writer.mark(mark), lambda: self.step)
         self.group = WorkerGroup(job, lambda reason: self.notes.warn(reason, "workers")) if job else None
         self.writer: SegmentWriter = SegmentWriter(
-            log_dir, start.segment, self.guard, lambda: self.step, writes=job is None or job.rank == 0
+            log_dir,
+            start.segment,
+            self.guard,
+            lambda: self.step,
+            functools.partial(schedule.budget.spend, CHECKS),
+            writes=job is None or job.rank == 0,
         )
-        self.scalars = ScalarLog(self.writer, self.guard)
+        self.scalars = ScalarLog(self.writer, self.guard, schedule.budget)
         self.tensors = TensorLog(self.writer, schedule, self.guard, self.group, drift.Origins(start.origins))
         self.closed = False
         self.before_close: list[Callable[[], None]] = []
         """Called in order by `close`, while writing is still possible."""
+        self.before_flush: list[Callable[[], None]] = [self.scalars.flush]
+        """They hand over what has been held back."""
         self._extensions: dict[type, Any] = {}
         self._pid = os.getpid()
 
@@ -99,7 +108,7 @@ class Session:
 
     def flush(self) -> None:
         if not self.closed:
-            self.scalars.flush()
+            self._hand_over()
             self.writer.flush()
 
     def close(self) -> None:
@@ -112,10 +121,14 @@ class Session:
                 self.before_close.pop(0)()
         if self.group:
             self.group.leave()
-        self.scalars.flush()
+        self._hand_over()
         self.closed = True
         self.writer.mark(marks.Closed(self.step))
         self.writer.flush(closing=True)
+
+    def _hand_over(self) -> None:
+        for flush in self.before_flush:
+            flush()
 
     def _announce(self) -> None:
         if self.writer.writes and self.start.message:

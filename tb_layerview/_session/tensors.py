@@ -17,6 +17,8 @@ from tb_layerview._session.schedule import Schedule
 from tb_layerview._session.worker_group import WorkerGroup
 from tb_layerview._writing.segment import SegmentWriter
 
+Histograms = Mapping[str, Histogram]
+
 
 class TensorLog:
     def __init__(
@@ -35,30 +37,42 @@ class TensorLog:
     def describe(self, nodes: Iterable[Node]) -> None:
         self._writer.declarations.describe(nodes)
 
-    def add(self, values: Mapping[str, Any], kind: str, step: int, split: str = "train") -> None:
-        """Summarizes the tensors, which are by path, before it returns."""
+    def add(
+        self,
+        values: Mapping[str, Any],
+        kind: str,
+        step: int,
+        split: str = "train",
+        known: Histograms | None = None,
+    ) -> Histograms:
+        """Summarizes the tensors, which are by path, before it returns. The `known` ones are not measured."""
         self._writer.declarations.numbers(values, kind, split)  # A limit raises before anything is measured.
-        with self.measuring(kind, step, split) as measurements:
+        found = dict(known or {})
+        with self.measuring(kind, step, split, found) as measurements:
             for path, value in values.items():
-                with measurements.reading(path):
-                    measurements.add(path, value)
+                if path not in found:
+                    with measurements.reading(path):
+                        measurements.add(path, value)
             if self.picture and kind == WEIGHTS and self._writer.writes:
                 for path, value in values.items():
                     with self._guard("Cannot picture the weights", path):
                         if not is_spread(value):
                             self.picture(path, value, step, split)
+        return found
 
     @contextlib.contextmanager
-    def measuring(self, kind: str, step: int, split: str = "train") -> Iterator[Measurements]:
-        """Records the tensors that the block adds. It is timed as a snapshot."""
+    def measuring(
+        self, kind: str, step: int, split: str = "train", found: dict[str, Histogram] | None = None
+    ) -> Iterator[Measurements]:
+        """Records the tensors that the block adds, beside those `found` so far. It is timed as a snapshot."""
+        found = {} if found is None else found
         origins = self.origins if kind == WEIGHTS and split == "train" else None
         with self._schedule.timed():
             measurements = Measurements(kind, self._guard, self._group, origins, writes=self._writer.writes)
             yield measurements
-            self.add_histograms(measurements.histograms(), kind, step, split)
+            found.update(measurements.histograms())
+            self.add_histograms(found, kind, step, split)
 
-    def add_histograms(
-        self, histograms: Mapping[str, Histogram], kind: str, step: int, split: str = "train"
-    ) -> None:
+    def add_histograms(self, histograms: Histograms, kind: str, step: int, split: str = "train") -> None:
         if histograms:
             self._writer.histograms(histograms, kind, step, split, self.origins.take_fresh())

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from tb_layerview._core.guard import attempt
 from tb_layerview._core.kinds import ACTIVATIONS, GRADIENTS, UPDATES, WEIGHTS
 from tb_layerview._core.tree import Node
 from tb_layerview._measuring import pooling
 from tb_layerview._measuring.dispatch import as_real, is_numeric
+from tb_layerview._measuring.frozen import Frozen
 from tb_layerview._session.notes import Notes
 from tb_layerview._session.tensors import TensorLog
 from tb_layerview._training.activations import Activations
@@ -28,6 +30,7 @@ class Snapshots:
         self._shapes: dict[str, tuple[int | None, ...]] = {}
         self._weights_step: int | None = None
         self._before: dict[str, Any] = {}
+        self._frozen = Frozen()
         self.describe(tree)
         for message in tree.unmatched:
             notes.warn(message)
@@ -44,7 +47,12 @@ class Snapshots:
         """At most once for a step."""
         if WEIGHTS in self.kinds and step != self._weights_step:
             self._weights_step = step
-            self._tensors.add(self._values(read, list(self.tree.weights)), WEIGHTS, step)
+            values, known = self._values(read, list(self.tree.weights)), {}
+            nodes = (self.tree.nodes[path] for path in values)
+            frozen = {n.path: values[n.path] for n in nodes if n.trainable is False and n.variety != "state"}
+            with attempt():  # They are then measured like the others.
+                known = self._frozen.unchanged(frozen)
+            self._frozen.remember(self._tensors.add(values, WEIGHTS, step, known=known))
             for path in self.tree.weights:
                 if "complex" in (self.tree.nodes[path].type or ""):
                     self._notes.add(_COMPLEX, path)

@@ -20,10 +20,12 @@ from tb_layerview._session.schedule import Schedule
 from tb_layerview._session.session import Session
 from tb_layerview._training.activations import Activations
 from tb_layerview._training.first_non_finite import FirstNonFinite
+from tb_layerview._training.gradient_peaks import GradientPeaks
 from tb_layerview._training.model_tree import ModelTree
 from tb_layerview._training.snapshots import Snapshots
 from tb_layerview._training.spikes import Spikes
-from tb_layerview._training.step_report import GradientNorms, Read, StepReport, Timing
+from tb_layerview._training.step_cost import StepCost
+from tb_layerview._training.step_report import GradientNorms, Read, StepReport
 from tb_layerview._training.step_scalars import StepScalars, Write
 
 _LOOKBACK = 1024
@@ -37,9 +39,15 @@ _EVALUATION_MODE = (
 def monitor_for(
     session: Session, tree: ModelTree, kinds: frozenset[str], write: Write | None = None
 ) -> StepMonitor:
+    def make_peaks() -> GradientPeaks:
+        peaks = GradientPeaks(session.writer.declarations.scope_numbers, session.writer.peaks)
+        session.before_flush.append(peaks.flush)
+        return peaks
+
     return StepMonitor(
         Snapshots(session.tensors, session.notes, kinds, tree),
         StepScalars(session.scalars, tree.root, write),
+        session.extension(GradientPeaks, make_peaks),
         session.schedule,
         session.notes,
         session.writer.mark,
@@ -53,6 +61,7 @@ class StepMonitor:
         self,
         snapshots: Snapshots,
         scalars: StepScalars,
+        peaks: GradientPeaks,
         schedule: Schedule,
         notes: Notes,
         mark: Callable[[marks.Mark], None],
@@ -67,15 +76,14 @@ class StepMonitor:
         self._snapshots, self._schedule, self._notes, self._mark = snapshots, schedule, notes, mark
         self._alone, self._speaks = alone, speaks
         self._enabled = schedule.frequency.unit != "never" and bool(snapshots.kinds)
-        self._spikes, self._non_finite = Spikes(mark), FirstNonFinite(notes)
+        self._spikes, self._non_finite = Spikes(self._write_spike), FirstNonFinite(notes)
+        self._peaks, self._cost = peaks, StepCost(schedule.budget)
         self._report: StepReport | None = None
         self._read: Read | None = None
         self._latest: tuple[int, GradientNorms | None] | None = None
         """The step and norms of the latest report, unless its gradients are recorded."""
         self._after_spike = self._updates_owed = self._updating = False
         self._taken = self._taken_when_evaluated = 0
-        self._usual_seconds: float | None = None
-        self._compile_seconds = 0.0
 
     @property
     def tree(self) -> ModelTree:
@@ -90,10 +98,16 @@ class StepMonitor:
 
     def start(self, step: int, read: Read) -> None:
         if self._enabled and self.tree.built:
-            self._snapshots.weights(step, read)
+            self._uncharged_weights(step, read)
 
     def plan(
-        self, step: int, *, since: int | None = None, ends_epoch: int | None = None, last: bool = False
+        self,
+        step: int,
+        *,
+        since: int | None = None,
+        ends_epoch: int | None = None,
+        last: bool = False,
+        compiles: bool = False,
     ) -> bool:
         """Sets `due`, and returns whether the step's activations are wanted. It may be asked again.
 
@@ -102,14 +116,17 @@ class StepMonitor:
             since: The model's previous step, if it does not take part in all.
             ends_epoch: The 0-based epoch that is known to end with this step.
             last: Whether the run is known to end with it.
+            compiles: Whether a snapshot of this batch would need a compile, which others do not.
         """
         schedule, idle = self._schedule, 0 if since is None else max(step - 1 - since, 0)
         after_spike, self._after_spike = self._after_spike, False
         epoch_is_due = ends_epoch is not None and schedule.due_after_epoch(ends_epoch)
         if self._enabled and (after_spike or last or epoch_is_due):
             schedule.grant(step)
-        steps = range(step - min(idle, _LOOKBACK), step + 1)
-        self.due = self._enabled and any(map(schedule.due, steps))
+        self.due = self._enabled and (
+            any(map(schedule.due, range(step - min(idle, _LOOKBACK), step)))
+            | schedule.due(step, compiling=self._cost.first_compile if compiles else 0.0)
+        )
         # A model that rests would otherwise have its outputs measured on every step, in vain.
         return self.due and self.records(ACTIVATIONS) and (idle < _IDLE_STEPS or schedule.due(step))
 
@@ -130,8 +147,10 @@ class StepMonitor:
             self._notes.add(_EVALUATION_MODE, self.tree.root or None)
         if report.skipped:
             self._mark(marks.Skipped(report.step))
+        elif norms := report.unclipped_norms or report.norms:
+            self._peaks.add(report.step, norms, self.tree.nodes)
         if report.timing:
-            self._account(report.timing)
+            self._cost.add(report.timing, snapshot=self.due)
         if self._non_finite.is_broken(report, None):
             self._non_finite.look(report)  # The update would spoil the weights that it needs.
         if self.due:
@@ -151,7 +170,7 @@ class StepMonitor:
             self._taken += 1
             self._report_cost(report.step)
             if report.timing:
-                self.scalars.write_overhead(report, self._schedule.share)
+                self.scalars.write_overhead(report, self._schedule.budget.share)
         if report.scalars is not None or self._non_finite.is_broken(report, None):
             self.conclude()
 
@@ -170,7 +189,7 @@ class StepMonitor:
             if self._speaks:
                 messages.log(marks.describe_non_finite(mark), logging.ERROR)
             if self._enabled and self._alone and read:
-                self._snapshots.weights(report.step, read)
+                self._uncharged_weights(report.step, read)
                 self._taken += 1
 
     def add_activations(self, step: int, activations: Activations | None, split: str = "train") -> None:
@@ -211,19 +230,21 @@ class StepMonitor:
         self.conclude()
         self._spikes.flush()
         if self._enabled and read:
-            self._snapshots.weights(step, read)
-            self._report_cost(step)
+            self._uncharged_weights(step, read)
+        self._report_cost(step)
 
-    def _account(self, timing: Timing) -> None:
-        """What a snapshot's step takes beyond a usual one, recompiles included, is the snapshot's."""
-        if timing.compiled:
-            self._schedule.set_aside(timing.seconds)
-            self._compile_seconds += timing.seconds if self.due else 0.0
-        elif not self.due:
-            usual = self._usual_seconds or timing.seconds
-            self._usual_seconds = min(0.9 * usual + 0.1 * timing.seconds, 2 * usual)
-        elif self._usual_seconds:
-            self._schedule.charge(max(timing.seconds - self._usual_seconds, 0.0))
+    def _uncharged_weights(self, step: int, read: Read) -> None:
+        budget = self._schedule.budget
+        exempt, budget.exempt = budget.exempt, True
+        try:
+            with self._schedule.timed():
+                self._snapshots.weights(step, read)
+        finally:
+            budget.exempt = exempt
+
+    def _write_spike(self, spike: marks.Spike) -> None:
+        self._mark(spike)
+        self._peaks.keep_each(spike.steps)
 
     def _report_cost(self, step: int) -> None:
-        self._mark(marks.Cost(step, self._schedule.share, self._compile_seconds))
+        self._mark(marks.Cost(step, self._schedule.budget.share, self._cost.first_compile))

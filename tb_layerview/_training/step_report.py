@@ -89,6 +89,8 @@ class Timing(NamedTuple):
     """Of the step alone, until its results were there."""
     compiled: bool = False
     """Whether it compiled its function first."""
+    checks: float = 0.0
+    """An estimate of the seconds that went to checks which are compiled into it."""
 
 
 @dataclass(frozen=True, eq=False)

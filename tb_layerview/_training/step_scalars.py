@@ -38,6 +38,8 @@ class StepScalars:
         # The gradients of a step that loss scaling skips are no measure of anything.
         if report.norms is not None and not report.skipped:
             found.append((scalar_roles.GRADIENT_NORM, report.norms.total, NORM, None))
+        if report.unclipped_norms is not None:
+            found.append((scalar_roles.UNCLIPPED_NORM, report.unclipped_norms.total, NORM, None))
         for rate in report.rates:
             found.append(
                 (paths.join(scalar_roles.LEARNING_RATE, rate.optimizer), rate.value, RATE, rate.model)

@@ -19,6 +19,7 @@ class Declarations:
         self._lock = ProcessLock()
         self._series: dict[SeriesKey, int] = {}
         self._nodes: dict[str, Node] = {}
+        self._scopes: dict[str, int] = {}
 
     def describe(self, nodes: Iterable[Node]) -> None:
         """Declares layers and weights in model order, or updates what is known of them."""
@@ -28,6 +29,15 @@ class Declarations:
                     limits.check_name(node.path, "The path")
                 self._nodes.update((node.path, node) for node in fresh)
                 self._declare(Manifest(nodes=fresh))
+
+    def scope_numbers(self, scopes: Iterable[str]) -> list[int]:
+        """The number of each path among the gradient peaks. New ones are declared."""
+        with self._lock:
+            known = len(self._scopes)
+            numbers = [self._scopes.setdefault(scope, len(self._scopes)) for scope in scopes]
+            if fresh := dict(itertools.islice(self._scopes.items(), known, None)):
+                self._declare(Manifest(peak_scopes=fresh))
+            return numbers
 
     def numbers(self, paths: Iterable[str], kind: str, split: str) -> list[int]:
         """The number of each path's series. New ones are declared."""

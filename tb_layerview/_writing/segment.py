@@ -16,8 +16,10 @@ from tb_layerview._core import marks
 from tb_layerview._core.errors import StorageError
 from tb_layerview._core.guard import Guard, attempt, cause_of
 from tb_layerview._core.histogram import Histogram
+from tb_layerview._core.peaks import Peaks
 from tb_layerview._events import manifest, metadata, origins
 from tb_layerview._events import marks as mark_records
+from tb_layerview._events import peaks as peak_records
 from tb_layerview._events.manifest import Manifest
 from tb_layerview._events.metadata import SegmentName
 from tb_layerview._events.storage import Location
@@ -45,15 +47,22 @@ def check_writable(log_dir: Location) -> None:
 
 class SegmentWriter:
     def __init__(
-        self, log_dir: Location, name: SegmentName, guard: Guard, step: Callable[[], int], *, writes: bool
+        self,
+        log_dir: Location,
+        name: SegmentName,
+        guard: Guard,
+        step: Callable[[], int],
+        charge: Callable[[float], None],
+        *,
+        writes: bool,
     ) -> None:
-        """`step` gives the run's step, by which a gap is marked."""
+        """`step` gives the run's step, by which a gap is marked. `charge` takes the thread's seconds."""
         self.writes = writes
         """False on all workers of a distributed job but the first; they write nothing."""
         self.declarations = Declarations(self.declare)
         self._log_dir = log_dir
         self._directory = log_dir / metadata.DIRECTORY / str(name)
-        self._queue = Writer(Sink(self._directory), guard)
+        self._queue = Writer(Sink(self._directory), guard, charge)
         self._step = step
         self._tables = itertools.count()
         self._has_scalars = False
@@ -110,6 +119,9 @@ class SegmentWriter:
             self.submit(functools.partial(self._write_origins, table, drift_origins))
         snapshot = Snapshot(table, step, time.time(), dict(zip(numbers, histograms.values(), strict=True)))
         self._queue.put(snapshot.write, snapshot.nbytes, Rank.SNAPSHOT, step, urgent=table == 0)
+
+    def peaks(self, make: Callable[[], Peaks], size: int) -> None:
+        self.submit(lambda sink: sink.record(metadata.PEAKS, peak_records.encode(make())), size, Rank.SCALAR)
 
     def rename(self, name: SegmentName) -> None:
         directory = self._log_dir / metadata.DIRECTORY / str(name)

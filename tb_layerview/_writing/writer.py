@@ -60,7 +60,9 @@ class _Entry(NamedTuple):
 class Writer:
     """Its thread lives only while there is work, so a forgotten recorder leaves nothing behind."""
 
-    def __init__(self, sink: Sink, guard: Guard) -> None:
+    def __init__(self, sink: Sink, guard: Guard, charge: Callable[[float], None]) -> None:
+        """`charge` is told the processor time that writing takes, which training competes for."""
+        self._charge = charge
         self._sink = sink
         sink.progress = self._progress
         self._guard = guard
@@ -181,7 +183,9 @@ class Writer:
 
     def _work(self) -> None:
         while self._await_turn():
+            began = time.thread_time()
             self._write_batch()
+            self._charge(time.thread_time() - began)
 
     def _await_turn(self) -> bool:
         with self._changed:

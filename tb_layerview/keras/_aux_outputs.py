@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+from tb_layerview._measuring import dispatch
+
 M = TypeVar("M")
 
 
@@ -86,6 +88,9 @@ class Unreachable(NamedTuple):
     path: str | None
 
 
+_SMALL = (BatchValue, MetricState, AddsUp, HeldLoss, LearningRate, Norms, Flags)
+
+
 class Legend:
     """Compiled functions return only tensors under plain keys; this remembers the keys' meanings."""
 
@@ -112,6 +117,13 @@ class AuxOutputs:
         self._by_type: dict[type, list[tuple[Any, Any]]] = {}
         for entry in entries:
             self._by_type.setdefault(type(entry[0]), []).append(entry)
+
+    def fetch(self) -> None:
+        """Waits for the step, and brings what is read on every step to the host together."""
+        lists = [self._by_type[meaning] for meaning in _SMALL if meaning in self._by_type]
+        arrays = iter(dispatch.fetch([tensor for entries in lists for _, tensor in entries]))
+        for entries in lists:
+            entries[:] = [(meaning, next(arrays)) for meaning, _ in entries]
 
     def of(self, meaning: type[M]) -> Iterator[tuple[M, Any]]:
         return iter(self._by_type.get(meaning, ()))

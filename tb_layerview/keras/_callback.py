@@ -48,7 +48,7 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
         kinds: Any of "weights", "gradients", "updates" and "activations".
         include: Globs on layer paths, with slashes or dots. A match covers everything below it.
         exclude: Likewise; it wins over `include`.
-        overhead: The share of wall time that "auto" snapshots may take.
+        overhead: The share of wall time that recording may take under "auto".
         config: Settings to keep with the run, added to those found on the model.
         resume: "auto", "always" or "never": whether to continue the newest run in `log_dir`.
         initial_step: The step to start or continue from.

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import keras
+
 from tb_layerview._core import paths
 from tb_layerview._core.guard import attempt, cause_of
 from tb_layerview._core.kinds import ACTIVATIONS, GRADIENTS, TABLE
@@ -35,7 +37,7 @@ class Step:
     """PLAIN has no auxiliary outputs, LIGHT those of every step, and FULL a snapshot's too."""
     began: float
     first_run: bool
-    """Whether this call compiled its function for the first time."""
+    """Whether this call compiled its function, for the first time or for a new shape."""
     metrics: dict[int, Any] = field(default_factory=dict)
     relayed: dict[str, list[Any]] = field(default_factory=dict)
     """Outputs of layers inside control flow."""
@@ -63,10 +65,11 @@ class Stepper:
         self.summaries = backend.summaries(model)
         self._legend = Legend()
         self._functions: dict[str, StepFunction] = {}
-        self._proven: set[str] = set()
         self._broken: dict[str, str] = {}
         self._taps: Taps | None = None
-        self._tracing = False
+        self._tracing = self._traced = False
+        self._shapes: dict[str, set[object]] = {FULL: set(), LIGHT: set(), PLAIN: set()}
+        """Of the batches that each function has run on."""
         self._metrics: dict[int, Any] = {}
         self._relayed: dict[str, list[Any]] | None = None
 
@@ -85,7 +88,7 @@ class Stepper:
             self._tracing = False
             with attempt() as outcome:
                 self._make(tier)
-                if tier == FULL or tier not in self._proven:
+                if tier == FULL or not self._shapes[tier]:
                     optimizers = self._taps.optimizers.values() if self._taps else ()
                     unchanged = self._backend.watch_state(self.model, optimizers, state)
                 step = self._call(tier, state, batch)
@@ -103,13 +106,22 @@ class Stepper:
             self._report(tier)
         return step
 
+    def needs_compile(self, batch: Any) -> bool:
+        """Whether the snapshot's function has been compiled, but not for this batch."""
+        return bool(self._shapes[FULL]) and self._shape_of(batch) not in self._shapes[FULL]
+
+    def _shape_of(self, batch: Any) -> object:
+        if not self._backend.compiles_each_shape(self.model):
+            return None
+        return tuple(tuple(getattr(x, "shape", ())) for x in keras.tree.flatten(batch))
+
     def _may_repeat(self, tier: str, error: Exception, unchanged: Callable[[], bool] | None) -> bool:
         """A step that may have changed any state is never run again: its error is the user's."""
         if tier not in self._functions or self._tracing:
             return True
         text = f"{type(error).__name__} {error}".lower().replace("_", "")
         memory = any(sign in text for sign in ("memory", "resourceexhausted"))
-        compiling = tier not in self._proven and self._backend.is_compiled(self.model)
+        compiling = not self._shapes[tier] and self._backend.is_compiled(self.model)
         with attempt():
             return (memory or compiling) and unchanged is not None and unchanged()
         return False
@@ -139,8 +151,9 @@ class Stepper:
             tracing.await_host_calls()
         finally:
             self._relayed = None
-        first_run = tier not in self._proven and self._backend.is_compiled(self.model)
-        self._proven.add(tier)
+        shape, traced, self._traced = self._shape_of(batch), self._traced, False
+        first_run = traced or (shape not in self._shapes[tier] and self._backend.is_compiled(self.model))
+        self._shapes[tier].add(shape)
         aux = self._legend.explained(keyed)
         return Step(outputs, state, aux, tier, began, first_run, self._metrics, relayed)
 
@@ -166,7 +179,7 @@ class Stepper:
                         self._relay(path, outputs, region)
 
             taps.on_output, taps.keeps_outputs = None if flags_late else on_output, full or flags_late
-            self._tracing = region is not None
+            self._tracing = self._traced = region is not None
             try:
                 with taps.installed(), self.summaries.writer(), contextlib.ExitStack() as stack:
                     logged = [] if host_calls else stack.enter_context(capture.capturing(full))
@@ -227,6 +240,9 @@ class Whole:
 
     def __init__(self, original: Any, arguments: Sequence[Any]) -> None:
         self._original, self._arguments = original, arguments
+
+    def needs_compile(self, batch: Any) -> bool:
+        return False
 
     def run(self, state: Any, batch: Any, *, snapshot: bool) -> Step:
         began, result = time.perf_counter(), self._original(*self._arguments)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tb_layerview._core.kinds import ACTIVATIONS, GRADIENTS
 from tb_layerview._recorder import traced_calls
+from tb_layerview._session.budget import CHECKS, WAITING
 from tb_layerview._session.session import Session
 from tb_layerview._training.step_monitor import StepMonitor
 from tb_layerview._training.step_report import FiniteFlags, GradientNorms, Rate, Read, StepReport, Timing
@@ -42,6 +43,7 @@ class Training:
         self.epoch_length: int | None = None
         self._optimizer, self._epochs = model.optimizer, epochs
         self._session, self._monitor = session, monitor
+        self._budget = session.schedule.budget
         self._value = _backends.current().reader(model)
         self._overlaps = overlaps
         self._dispatched: _Dispatched | None = None
@@ -54,9 +56,14 @@ class Training:
         self.finish_step(state)
         session, monitor, number = self._session, self._monitor, self._session.step + 1
         ends_epoch = self.batch + 1 == self.epoch_length
-        with session.guard("Cannot prepare a snapshot"):
+        with self._budget.spending(CHECKS), session.guard("Cannot prepare a snapshot"):
             last = ends_epoch and self.epoch + 1 == self._epochs
-            monitor.plan(number, ends_epoch=self.epoch if ends_epoch else None, last=last)
+            monitor.plan(
+                number,
+                ends_epoch=self.epoch if ends_epoch else None,
+                last=last,
+                compiles=stepper.needs_compile(batch),
+            )
             monitor.before_update(self._reader(state), lambda: self._changing_weights(state))
         session.step = number
         try:
@@ -75,12 +82,14 @@ class Training:
         if dispatched is None:
             return
         step, number, batch, ends_execution = dispatched
-        with self._session.guard("Cannot record a step"):
+        with self._budget.spending(CHECKS), self._session.guard("Cannot record a step"):
+            with self._budget.spending(WAITING):
+                step.aux.fetch()
             self._monitor.report(self._report(step, number, batch))
             self._monitor.after_update(self._reader(state or step.state))
         self.batch += 1
         if ends_execution:
-            with self._session.guard("Cannot record the scalars"):
+            with self._budget.spending(CHECKS), self._session.guard("Cannot record the scalars"):
                 self.curves.end_execution(number)
 
     def end_epoch(self, *, last: bool) -> None:
@@ -107,6 +116,7 @@ class Training:
 
     def _report(self, step: Step, number: int, batch: Any) -> StepReport:
         monitor, notes, aux = self._monitor, self._session.notes, step.aux
+        timing = Timing(time.perf_counter() - step.began, step.first_run)
         scalars = self.curves.add(step, number)
         norms, flags, skipped = None, None, False
         for of, tensor in aux.of(_aux_outputs.Norms):
@@ -114,7 +124,6 @@ class Training:
             skipped = of.skips and not math.isfinite(norms.total)
         for flagged, tensor in aux.of(_aux_outputs.Flags):
             flags = FiniteFlags(flagged.layers, on_host(tensor))
-        timing = Timing(time.perf_counter() - step.began, step.first_run)
         for entry in _step_tensors.logged(step, number):
             traced_calls.record(self._session, entry)
         has = {kind: step.tier == FULL and monitor.records(kind) for kind in (GRADIENTS, ACTIVATIONS)}

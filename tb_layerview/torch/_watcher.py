@@ -12,6 +12,8 @@ import torch
 
 from tb_layerview._core.kinds import ACTIVATIONS, GRADIENTS, TABLE
 from tb_layerview._core.paths import PathFilter
+from tb_layerview._measuring.torch_adapter import is_capturing
+from tb_layerview._session.budget import CHECKS
 from tb_layerview._session.session import Session
 from tb_layerview._training.activations import Activations
 from tb_layerview._training.model_tree import ModelTree
@@ -30,6 +32,9 @@ _NO_PASS = (
     "no module was called with gradients on. If the model was compiled and run before watch, call "
     "torch.compiler.reset() after watch."
 )
+
+
+_CAPTURED = "Updates that a CUDA graph replays are not recorded, since a replay runs no hooks."
 
 
 class _Watchers(list["Watcher"]):
@@ -82,9 +87,10 @@ class Watcher:
             self._monitor.finish(self._end(), _itself)
 
     def pass_begins(self) -> None:
-        if not self._session.scalars.is_waiting:  # Otherwise the loss arrives with the next norms.
-            self._monitor.conclude()
-        self._plan()
+        with self._session.schedule.budget.spending(CHECKS):
+            if not self._session.scalars.is_waiting:  # Otherwise the loss arrives with the next norms.
+                self._monitor.conclude()
+            self._plan()
 
     def pass_ends(self, outputs: list[Any], *, training: bool) -> None:
         if training:
@@ -137,7 +143,7 @@ class Watcher:
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
-        with self._notes.guard(FAILURE), torch.no_grad():
+        with self._session.schedule.budget.spending(CHECKS), self._notes.guard(FAILURE), torch.no_grad():
             yield
 
 
@@ -176,6 +182,8 @@ class TrainingWatcher(Watcher):
         with self._guarded():
             if _internals.is_real_run():
                 self._report(loss_scale(optimizer))
+            elif is_capturing():
+                self._notes.warn(_CAPTURED)
 
     def after_update(self) -> None:
         with self._guarded():

@@ -27,6 +27,8 @@ class Job:
     """Adds a layer `cell` that doubles its input. It is called on zeros, and then on `x`."""
     complex_weight: bool = False
     """Adds the weight `out/phase`, of four times 3 + 4j."""
+    frozen: bool = False
+    """Freezes `first`."""
     options: dict = field(default_factory=dict)
     """Of those that the callback takes: `histogram_freq`, `kinds`, `include`, `exclude`."""
 

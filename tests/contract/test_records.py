@@ -6,6 +6,7 @@ import pytest
 import tb_layerview as lv
 from tb_layerview._core import marks
 from tb_layerview._core.scalar_roles import ScalarRole
+from tb_layerview._measuring.measure import Measurements
 from tb_layerview._runs.run import log_of
 from tests.contract.job import Job
 
@@ -101,3 +102,27 @@ def test_a_pattern_that_matches_nothing_warns_with_the_nearest_names(framework, 
         run = recorded(framework, job, tmp_path)
     assert sum(each.category is lv.LayerViewWarning for each in caught) == 1
     assert (f"gate/{framework.KERNEL}" in run.histogram_paths()) == (argument == "include")
+
+
+def test_every_step_has_each_layers_gradient_norm(framework, tmp_path):
+    run = recorded(framework, Job(options={"histogram_freq": "3 steps"}), tmp_path)
+    assert run.statistic("gradient_peak").values == pytest.approx(
+        run.scalars("gradient_norm").values, rel=1e-6
+    )
+    for layer in ("first", "gate", "out"):
+        peaks, snapshots = run.statistic("gradient_peak", layer), run.statistic("gradient_norm", layer)
+        assert peaks.steps.tolist() == list(range(1, 9))
+        assert peaks.values[snapshots.steps - 1] == pytest.approx(snapshots.values, rel=1e-4)
+    assert "unclipped_gradient_norm" not in run.scalar_names()
+
+
+def test_a_frozen_weight_is_measured_once_and_shows_at_every_snapshot(framework, tmp_path, monkeypatch):
+    measured, add = [], Measurements.add
+    monkeypatch.setattr(
+        Measurements, "add", lambda self, path, *a, **k: measured.append(path) or add(self, path, *a, **k)
+    )
+    run = recorded(framework, Job(frozen=True, options={"histogram_freq": "4 steps"}), tmp_path)
+    found = run.histograms(f"first/{framework.KERNEL}")
+    assert measured.count(f"first/{framework.KERNEL}") == 1
+    assert found.steps.tolist() == [0, 4, 8] and found.l2[0] == found.l2[2] > 0
+    assert found.bins(2)[1].sum() == found.count[2]

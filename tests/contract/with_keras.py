@@ -28,7 +28,7 @@ def build(job):
     if job.cell:
         cell = apply(lambda x: 2 * x, "cell")
         x = cell(0 * x) + cell(x)
-    hidden = layers.Dense(WIDTH, name="first")(x)
+    hidden = layers.Dense(WIDTH, name="first", trainable=not job.frozen)(x)
     if job.stochastic:
         hidden = layers.Dropout(0.25)(layers.BatchNormalization(name="norm")(hidden))
     masked = apply(lambda x: ops.where(ops.arange(WIDTH) >= UNMASKED, -np.inf, x), "mask")(hidden)

@@ -32,6 +32,7 @@ class Model(nn.Module):
         self.gate, self.fault = nn.Linear(1, 1, bias=False), Apply(getattr(torch, job.fault))
         self.cell = Apply(lambda x: 2 * x) if job.cell else None
         self.out = nn.Linear(WIDTH, 1)
+        self.first.requires_grad_(not job.frozen)
         nn.init.ones_(self.gate.weight)
         if job.complex_weight:
             self.out.phase = nn.Parameter(torch.full((4,), 3 + 4j), requires_grad=False)

@@ -54,7 +54,9 @@ def failing_at(step, before=(), **compile_arguments):
         if batch + 1 == step:
             failure.at = failure.calls + 1
 
-    return model, keras.callbacks.LambdaCallback(on_train_batch_begin=arm, on_train_batch_end=lambda *_: None)
+    return model, keras.callbacks.LambdaCallback(
+        on_train_batch_begin=arm, on_train_batch_end=lambda batch, logs: None
+    )
 
 
 @pytest.mark.parametrize("mode", HOST_CALLS_WORK)

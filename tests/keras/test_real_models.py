@@ -69,7 +69,7 @@ def test_watching_changes_nothing_and_records_every_gradient(tmp_path, make):
     }
     assert set(run.histogram_paths(kind="gradients")) == set(truth)
     for path, gradient in truth.items():
-        found, norm = run.histograms(path, kind="gradients"), np.linalg.norm(gradient)
+        found, norm = run.histograms(path, kind="gradients"), float(np.linalg.norm(gradient))
         figures = [found.min[0], found.max[0], found.l2[0]]
         assert found.count[0] == gradient.size
         assert figures == pytest.approx([gradient.min(), gradient.max(), norm], abs=1e-3 * norm + 1e-6), path

@@ -6,6 +6,7 @@ import pytest
 
 from tb_layerview import LayerViewError
 from tb_layerview._session import frequency
+from tb_layerview._session.budget import CHECKS, SNAPSHOTS
 from tb_layerview._session.schedule import Schedule
 
 
@@ -41,14 +42,15 @@ class Loop:
         self.now = 0.0
         self.schedule = Schedule(frequency.parse(spelling, epochs=True), overhead, lambda: self.now)
 
-    def run(self, steps, step_time, cost=lambda step: 0.0):
+    def run(self, steps, step_time, cost=lambda step: 0.0, checks=0.0):
         taken = []
         for step in steps:
-            self.now += step_time
+            self.now += step_time + checks
+            self.schedule.budget.spend(CHECKS, checks)
             if self.schedule.due(step):
                 taken.append(step)
                 self.now += cost(step)
-                self.schedule.charge(cost(step))
+                self.schedule.budget.spend(SNAPSHOTS, cost(step))
         return taken
 
 
@@ -75,15 +77,68 @@ def test_never_is_never():
     assert Loop(None).run(range(10), 1) == []
 
 
-def test_auto_starts_dense_however_dear_snapshots_are():
-    assert Loop("auto").run(range(1, 100), 0.01, lambda _: 5.0) == [1, 2, 4, 8, 16, 32, 64]
+@pytest.mark.parametrize(
+    ("cost", "expected"), [(0.1, [1, 2, 4, 8, 16, 32, 64]), (0.3, [1, 2, 4, 8]), (5.0, [1])]
+)
+def test_a_short_run_borrows_a_second_for_the_powers_of_two(cost, expected):
+    assert Loop("auto").run(range(1, 100), 0.01, lambda _: cost) == expected
+
+
+def test_the_loan_is_paid_back_before_more_are_taken():
+    taken = Loop("auto").run(range(1, 20_000), 0.01, lambda _: 0.3)
+    assert taken[:4] == [1, 2, 4, 8]
+    assert 4 * 0.3 <= 0.02 * 0.01 * taken[4] < 3 * 4 * 0.3
+
+
+@pytest.mark.parametrize("checks", [0.0, 0.01])
+def test_the_checks_count_against_the_budget_and_in_the_share(checks):
+    loop = Loop("auto")
+    taken = loop.run(range(1, 100_000), 0.01, lambda _: 0.1, checks=checks * 0.01)
+    spent = 0.1 * len(taken) + checks * 0.01 * 99_999
+    assert loop.schedule.budget.share == pytest.approx(spent / loop.now, rel=1e-3)
+    assert 0.008 < spent / loop.now < 0.02
+
+
+def test_snapshots_get_a_quarter_of_a_budget_that_the_checks_use_up():
+    loop = Loop("auto")
+    taken = loop.run(range(1, 100_000), 0.01, lambda _: 0.1, checks=0.001)
+    assert 0.02 / 8 < 0.1 * len(taken) / loop.now <= 0.02 / 4 + 0.1 / loop.now
+
+
+def test_a_snapshot_that_is_brought_forward_is_not_charged():
+    plain, jolted = Loop("auto"), Loop("auto")
+    for loop in (plain, jolted):
+        loop.run(range(1, 300), 0.1, lambda _: 0.05)
+    jolted.schedule.grant(300)
+    assert jolted.run([300], 0.1, lambda _: 30.0) == [300]
+    later = [len(loop.run(range(301, 3_000), 0.1, lambda _: 0.05)) for loop in (plain, jolted)]
+    assert later[1] >= later[0] > 50
+
+
+def test_a_snapshot_that_needs_a_compile_waits_for_a_batch_that_does_not():
+    schedule = (loop := Loop("auto")).schedule
+    loop.run([1], 0.1, lambda _: 1e-6)
+    loop.now += 1
+    compiling = {2: 3.0, 3: 3.0, 4: 3.0, 5: 0.0}
+    assert [step for step, seconds in compiling.items() if schedule.due(step, compiling=seconds)] == [5]
+
+
+def test_a_block_inside_another_has_its_own_time():
+    budget = (loop := Loop("auto")).schedule.budget
+    budget.begin()
+    with budget.spending(CHECKS):
+        loop.now += 1
+        for what in ("waiting", SNAPSHOTS):
+            with budget.spending(what):
+                loop.now += 2
+    assert (budget.snapshot_seconds, budget.share) == (2, 3 / 5)
 
 
 @pytest.mark.parametrize("overhead", [0.01, 0.02, 0.1])
 def test_auto_uses_its_budget_and_keeps_to_it(overhead):
     loop = Loop("auto", overhead)
     taken = loop.run(range(1, 20_000), 0.01, lambda _: 0.1)
-    assert overhead / 3 < loop.schedule.share <= overhead * 1.02
+    assert overhead / 3 < loop.schedule.budget.share <= overhead * 1.02
     assert all(step % 64 == 0 for step in taken if step >= 64)
 
 

@@ -398,3 +398,12 @@ def test_complex_weights_have_gradients_and_updates(read):
     assert_describes(run.histograms("0/weight", kind="gradients"), 1, gradient)
     assert_describes(run.histograms("0/weight", kind="updates"), 1, -0.1 * gradient)
     assert run.histograms("0", kind="activations").count.tolist() == [24]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_frozen_weight_that_the_loop_changes_is_measured_again(rec, read, dtype):
+    teacher = nn.Sequential(nn.Linear(64, 64, dtype=dtype)).requires_grad_(False)
+    watch(teacher)
+    teacher[0].weight.data[5, 7] = 9
+    rec.step = 1
+    assert read().histograms("0/weight").max.tolist() == [pytest.approx(0.125, abs=0.01), 9]

@@ -19,7 +19,8 @@ StepFunction = Callable[[Any, Any], tuple[Any, dict[str, Any], Any]]
 """From a state and one batch to the step's outputs, our auxiliary outputs and the next state."""
 
 SHRINK = 2.0**-80
-"""Times this, no sum of finite float32 values or of their squares overflows."""
+"""Times this, no sum of squares of finite float32 values overflows."""
+_HUGE = 1e10
 
 OUTPUTS, AUX = "layerview_outputs", "layerview_aux"
 
@@ -75,6 +76,9 @@ class Backend(abc.ABC):
     def is_compiled(self, model: Any) -> bool:
         return bool(model.jit_compile and not model.run_eagerly)
 
+    def compiles_each_shape(self, model: Any) -> bool:
+        return self.is_compiled(model)
+
     def host_calls_work(self, model: Any) -> bool:
         return True
 
@@ -121,12 +125,19 @@ class Backend(abc.ABC):
 
     def finite_flag(self, model: Any, tensor: Any) -> Any:
         """As `FiniteFlags` has them, or None. XLA makes one pass of this, with no temporary."""
-        return ops.sum(ops.cast(ops.stop_gradient(tensor), "float32") * SHRINK)
+        tensor = ops.stop_gradient(tensor)
+        return ops.sum(
+            ops.cast(ops.where(ops.isfinite(tensor), ops.zeros((), tensor.dtype), tensor), "float32")
+        )
 
     def norms(self, model: Any, tensors: Sequence[Any]) -> Any:
         """The vector of their L2 norms, finite even where the squares overflow."""
         wide = [ops.cast(tensor, "float32") for tensor in tensors]
-        plain, shrunk = (ops.sqrt(ops.stack([ops.sum(ops.square(x * f)) for x in wide])) for f in (1, SHRINK))
+        # Without the `where`, XLA would square first and then shrink.
+        small = [ops.where(ops.abs(x) > _HUGE, x * SHRINK, 0.0) for x in wide]
+        plain, shrunk = (
+            ops.sqrt(ops.stack([ops.sum(ops.square(x)) for x in each])) for each in (wide, small)
+        )
         return ops.where(ops.isinf(plain), shrunk / SHRINK, plain)
 
     def stack(self, scalars: Sequence[Any]) -> Any:

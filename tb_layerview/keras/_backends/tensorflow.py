@@ -68,6 +68,9 @@ class TensorFlow(base.Backend):
     def is_compiled(self, model: Any) -> bool:
         return not model.run_eagerly
 
+    def compiles_each_shape(self, model: Any) -> bool:
+        return not self.host_calls_work(model)
+
     def host_calls_work(self, model: Any) -> bool:
         return bool(model.run_eagerly or not model.jit_compile)
 

@@ -56,6 +56,9 @@ class Torch(base.Backend):
             torch_internals.backward_pass() < 0 and torch_internals.is_real_run()
         )
 
+    def compiles_each_shape(self, model: Any) -> bool:
+        return False  # Both tiers run the one graph.
+
     def traces_taps(self, model: Any) -> bool:
         return self.is_compiled(model)
 

@@ -23,7 +23,7 @@ export function notesView() {
 export function costText({ cost }) {
   if (!cost) return "";
   const compiling = cost.compile_seconds ? `, ${number(cost.compile_seconds, 2)} s to compile once` : "";
-  return `Snapshots took ${percent(cost.share)} of wall time${compiling}`;
+  return `Recording took ${percent(cost.share)} of wall time${compiling}`;
 }
 
 /** @param {unknown} value */
