@@ -7,7 +7,7 @@ PYTEST := OMP_NUM_THREADS=1 TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/pytest -q -p no:cachep
 KERNEL := tb_layerview/_measuring/_kernel
 DEV := $(VENV)/.dev $(KERNEL).abi3.so node_modules/.package-lock.json
 
-.PHONY: demo test quick lint oldest bench browser kernel sanitize compiler test-rest $(BACKENDS:%=test-keras-%)
+.PHONY: demo test quick lint oldest bench gpu browser kernel sanitize compiler test-rest $(BACKENDS:%=test-keras-%)
 
 demo: $(VENV)/.demo ## Train the examples and serve them live
 	@$(MAKE) --silent kernel
@@ -60,6 +60,10 @@ bench: $(DEV) browser ## The benchmarks; leave the machine to them
 	$(BIN)/python -m benchmarks.watch
 	$(BIN)/python -m benchmarks.sampler
 	$(BIN)/python -m benchmarks.tab_scale
+
+# It installs nothing, since a machine with a GPU may have no network.
+gpu: ## The contract suite and the overhead and memory benchmarks on a CUDA device
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 browser:
 	@test -n "$$CHROMIUM" || command -v chromium chromium-browser google-chrome >/dev/null \

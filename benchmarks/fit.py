@@ -1,6 +1,6 @@
 """What LayerView adds to `fit`, on the backend that KERAS_BACKEND names.
 
-    python -m benchmarks.fit [long | short | small | memory] [--seconds 60] [--quick]
+    python -m benchmarks.fit [long | short | mobilenet | shapes | small | memory] [--seconds 60] [--quick]
 
 The contenders take turns (see turns.py). In brackets are the lowest and highest of the run's six parts.
 """
@@ -10,13 +10,13 @@ import functools
 import itertools
 import multiprocessing
 import os
-import resource
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
 import tb_layerview as lv
+from benchmarks.devices import peak_megabytes
 from benchmarks.turns import lap_seconds, race, spread
 from tb_layerview._core import marks
 from tb_layerview._runs.run import log_of
@@ -32,11 +32,22 @@ def mlp(width, depth, batch):
     model = keras.Sequential([keras.Input((width,)), *hidden, keras.layers.Dense(10)])
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
     rng = np.random.default_rng(0)
-    x = rng.standard_normal((batch * 200, width), dtype=np.float32)
+    x = rng.standard_normal((batch * min(200, 2**18 // batch), width), dtype=np.float32)
     return model, x, rng.integers(0, 10, len(x))
 
 
-def train(shape, who, directory, tick):
+def mobilenet(batch):
+    import keras
+
+    keras.utils.set_random_seed(0)
+    model = keras.applications.MobileNet((64, 64, 3), alpha=0.25, weights=None, classes=10)
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((batch * 200, 64, 64, 3), dtype=np.float32)
+    return model, x, rng.integers(0, 10, len(x))
+
+
+def train(make, batch, who, directory, tick):
     import keras
 
     from tb_layerview.keras import LayerView
@@ -60,10 +71,10 @@ def train(shape, who, directory, tick):
         callbacks.append(LayerView(f"{directory}/ours"))
     if who == "stock":
         callbacks.append(keras.callbacks.TensorBoard(f"{directory}/stock", update_freq="batch"))
-    model, x, y = mlp(*shape)
-    data = {"x": x, "y": y, "batch_size": shape[2]}
+    model, x, y = make(batch)
+    data = {"x": x, "y": y, "batch_size": batch}
     if keras.config.backend() == "tensorflow":
-        data = {"x": untuned_dataset(x, y, shape[2]), "shuffle": False}
+        data = {"x": untuned_dataset(x, y, batch), "shuffle": False}
     tick()
     model.fit(**data, epochs=10**6, verbose=0, callbacks=callbacks)
 
@@ -78,23 +89,23 @@ def untuned_dataset(x, y, batch):
     return tf.data.Dataset.from_tensor_slices(batches).with_options(options)
 
 
-def race_on(shape, names, directory, seconds):
-    return race({who: functools.partial(train, shape, who, directory) for who in names}, seconds)
+def race_on(make, batch, names, directory, seconds):
+    return race({who: functools.partial(train, make, batch, who, directory) for who in names}, seconds)
 
 
-def defaults(shape, directory, seconds):
-    plain, ours = race_on(shape, ["plain", "ours"], directory, seconds).values()
+def defaults(make, batch, directory, seconds):
+    plain, ours = race_on(make, batch, ["plain", "ours"], directory, seconds).values()
     run = lv.read_run(f"{directory}/ours")
     return (
         f"a step takes {1000 * lap_seconds(plain)[0] / LAP:.1f} ms; "
         f"ours / plain {spread(lap_seconds(ours) / lap_seconds(plain))}; "
         f"the first {LAP} steps, with compiles, {ours.ends[1]:.1f} s against {plain.ends[1]:.1f} s; "
-        f"{len(run.statistic('drift'))} snapshots took {log_of(run).marks_of(marks.Cost)[-1].share:.1%}"
+        f"{len(run.statistic('drift'))} snapshots; the tab shows {log_of(run).marks_of(marks.Cost)[-1].share:.1%}"
     )
 
 
 def small(directory, seconds):
-    laps = race_on((32, 2, 32), ["plain", "stock", "ours"], directory, seconds / 5)
+    laps = race_on(functools.partial(mlp, 32, 2), 32, ["plain", "stock", "ours"], directory, seconds / 5)
     plain, stock, ours = (1000 * lap_seconds(own) / LAP for own in laps.values())
     return (
         f"a step takes {plain[0]:.2f} ms, with stock {stock[0]:.2f}, with ours {ours[0]:.2f}; "
@@ -102,36 +113,78 @@ def small(directory, seconds):
     )
 
 
+def fit_many_shapes(who, directory, tick):
+    """A text model on batches that are padded to 15 lengths, each of which XLA compiles for."""
+    import keras
+    from keras import layers
+
+    from tb_layerview.keras import LayerView
+
+    keras.utils.set_random_seed(0)
+    body = [
+        layers.Embedding(1000, 32, mask_zero=True),
+        layers.Dense(64, "relu"),
+        layers.GlobalAveragePooling1D(),
+    ]
+    model = keras.Sequential([keras.Input((None,), dtype="int32"), *body, layers.Dense(2)])
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
+    rng = np.random.default_rng(0)
+    batches = [
+        (rng.integers(1000, size=(32, n)), rng.integers(2, size=32)) for n in rng.integers(20, 35, 300)
+    ]
+    callbacks = [LayerView(f"{directory}/ours")] if who == "ours" else []
+    tick()
+    model.fit(
+        (batch for batch in batches),
+        steps_per_epoch=len(batches),
+        shuffle=False,
+        verbose=0,
+        callbacks=callbacks,
+    )
+    tick()
+
+
+def shapes(directory, seconds):
+    laps = race({who: functools.partial(fit_many_shapes, who, directory) for who in ("plain", "ours")})
+    plain, ours = (own.ends[1] for own in laps.values())
+    return f"{ours:.1f} s against {plain:.1f} s, compiles included; ours / plain {ours / plain:.2f}"
+
+
 def memory(directory, seconds):
     peaks = []
     for case in ("plain", "checks", "snapshots"):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            peaks.append(f"{case} {pool.submit(peak_megabytes, case, directory).result():,}")
+            peaks.append(f"{case} {pool.submit(peak_of_fit, case, directory).result():,}")
     return "peak MB with 134 MB of weights: " + ", ".join(peaks)
 
 
-def peak_megabytes(case, directory):
+def peak_of_fit(case, directory):
     from tb_layerview.keras import LayerView
 
     model, x, y = mlp(2048, 8, 32)
     frequency = "2 steps" if case == "snapshots" else None
     callbacks = [] if case == "plain" else [LayerView(f"{directory}/{case}", histogram_freq=frequency)]
     model.fit(x[:192], y[:192], batch_size=32, verbose=0, callbacks=callbacks)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 // 10**6
+    return peak_megabytes(os.environ["KERAS_BACKEND"])
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument(
+        "rows", nargs="*", default=["long", "short", "mobilenet", "shapes", "small", "memory"]
+    )
+    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--quick", action="store_const", const=3, dest="seconds")
+    parser.add_argument("--scale", type=int, default=1, help="multiplies the size of a batch")
+    args = parser.parse_args()
     rows = {
-        "long": functools.partial(defaults, (512, 6, 1024)),
-        "short": functools.partial(defaults, (256, 6, 640)),
+        "long": functools.partial(defaults, functools.partial(mlp, 512, 6), 1024 * args.scale),
+        "short": functools.partial(defaults, functools.partial(mlp, 256, 6), 640 * args.scale),
+        "mobilenet": functools.partial(defaults, mobilenet, 16 * args.scale),
+        "shapes": shapes,
         "small": small,
         "memory": memory,
     }
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("rows", nargs="*", default=list(rows))
-    parser.add_argument("--seconds", type=float, default=60)
-    parser.add_argument("--quick", action="store_const", const=3, dest="seconds")
-    args = parser.parse_args()
     backend = os.environ.setdefault("KERAS_BACKEND", "tensorflow")
     for name in args.rows:
         with tempfile.TemporaryDirectory() as directory:

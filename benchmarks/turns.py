@@ -86,7 +86,15 @@ def lap_seconds(laps, parts=6, *, closing=True):
 
     With `closing`, what follows the last lap, such as closing a log, counts as part of it.
     """
-    ends = np.append(laps.ends[1:-2], laps.ends[-1 if closing else -2])
+    return _mean_laps(np.append(laps.ends[1:-2], laps.ends[-1 if closing else -2]), parts)
+
+
+def whole_lap_seconds(laps, parts=6):
+    """The same with nothing left out, from the first tick to the return."""
+    return _mean_laps(np.append(laps.ends[:-2], laps.ends[-1]), parts)
+
+
+def _mean_laps(ends, parts):
     edges = np.linspace(ends[0], ends[-1], parts + 1)
     done = np.interp(edges, ends, np.arange(len(ends)))
     return np.append((edges[-1] - edges[0]) / done[-1], np.diff(edges) / np.diff(done))
