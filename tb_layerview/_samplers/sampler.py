@@ -65,6 +65,8 @@ class Sampler:
         self._can_diagnose = writer.writes
         self.deferred: Callable[[], None] | None = None
         """Appends draws that a tracer is holding back. It runs before anything else does."""
+        self._followed: list[Callable[[], None]] = []
+        self._appending_deferred = False
 
     @property
     def step(self) -> int:
@@ -74,9 +76,28 @@ class Sampler:
 
     def append_deferred(self) -> None:
         with self._lock:
+            # A chain that runs meanwhile must not get its newer draws in ahead of those being appended.
+            if self._appending_deferred:
+                return
             deferred, self.deferred = self.deferred, None
-            if deferred:
-                deferred()
+            self._appending_deferred = True
+            try:
+                for append in filter(None, [deferred, *self._followed]):
+                    append()
+            finally:
+                self._appending_deferred = False
+
+    def follow(self, append: Callable[[], None]) -> None:
+        """As `deferred`, but lasting: a compiled loop queues draws unannounced. Earlier draws go first."""
+        with self._lock:
+            if self.deferred or self._followed[-1:] != [append]:
+                self.unfollow(append)
+                self._followed.append(append)
+
+    def unfollow(self, append: Callable[[], None]) -> None:
+        with self._lock:
+            self.append_deferred()
+            self._followed = [other for other in self._followed if other != append]
 
     def _check(self, block: Block) -> None:
         """Raises unless the arrays can be appended to what the run holds."""
@@ -160,6 +181,7 @@ class Sampler:
         self.diagnose()
         # The draws in memory go with the run, even if the user keeps its recorder.
         self._tracks.clear()
+        self._followed.clear()
 
     @property
     def _room(self) -> int:

@@ -17,10 +17,8 @@ from tb_layerview._recorder import active
 from tb_layerview._samplers.sampler import sampler_of
 from tb_layerview._session.session import Session
 from tb_layerview.tfp import _arguments, _internals
+from tb_layerview.tfp._draw_queue import GATHER_SECONDS, DrawQueue, Write, can_queue
 from tb_layerview.tfp._observation import Layout, observe
-
-_GATHER_SECONDS = 0.2
-"""Fast draws are handled together, at a fraction of the cost of each alone."""
 
 
 def chain_tracer(
@@ -45,12 +43,11 @@ def chain_tracer(
 
     def log(state: Any, results: Any) -> None:
         layout, tensors = observe(state, results, checked)
-        if _internals.is_preliminary_call():
-            return
+        preliminary = _internals.is_preliminary_call()
         if TRACER.is_tracing():
             _arguments.refuse_xla("chain_tracer", "Use tb_layerview.tfp.sample_chain(jit_compile=True).")
-            TRACER.call(functools.partial(feed.take, layout), tensors)
-        else:
+            (feed.trace_start if preliminary else feed.trace_draw)(layout, tensors)
+        elif not preliminary:
             feed.take(layout, *(tensor.numpy() for tensor in tensors))
 
     def trace(state: Any, results: Any) -> Any:
@@ -61,47 +58,68 @@ def chain_tracer(
 
 
 class _Feed:
-    """Counts one tracer's draws, for each session that it meets."""
+    """Takes one tracer's draws, and counts them for each session that it meets."""
 
     def __init__(self, every: int, num_warmup: int) -> None:
         self._every, self._num_warmup = every, num_warmup
         self._counts: WeakKeyDictionary[Session, int] = WeakKeyDictionary()
+        self._queues: WeakKeyDictionary[Any, tuple[Layout, DrawQueue]] = WeakKeyDictionary()
+        """By the graph that holds the loop."""
         self._batch: _Batch | None = None
-        self._written_at = -_GATHER_SECONDS
+        self._written_at = -GATHER_SECONDS
+
+    def trace_start(self, layout: Layout, tensors: Sequence[Any]) -> None:
+        if can_queue(tensors):
+            queue = DrawQueue(tensors, functools.partial(self._write, layout))
+            self._queues[tf.compat.v1.get_default_graph()] = layout, queue
+            queue.begin()
+
+    def trace_draw(self, layout: Layout, tensors: Sequence[Any]) -> None:
+        graph = tf.compat.v1.get_default_graph()
+        expected, queue = self._queues.get(getattr(graph, "outer_graph", graph), (None, None))
+        if queue and layout == expected and queue.fits(tensors):
+            queue.put(tensors)
+        else:
+            TRACER.call(functools.partial(self.take, layout), tensors)
 
     def take(self, layout: Layout, *arrays: NDArray[Any]) -> None:
+        """One draw, where no queue can hold it."""
         session = active.current()
         if session is None:
             return
-        count = self._counts[session] = self._counts.get(session, 0) + 1
-        if count % self._every:
-            return
-        sampler, warmup = sampler_of(session), count <= self._num_warmup
-        kind = (layout, warmup, [array.shape for array in arrays])
-        if self._batch is None or self._batch.kind != kind or sampler.deferred != self._batch.write:
+        sampler, form = sampler_of(session), (layout, [array.shape for array in arrays])
+        if self._batch is None or self._batch.form != form or sampler.deferred != self._batch.write:
             sampler.append_deferred()
-            self._batch = _Batch(session, self._every, kind)
+            self._batch = _Batch(session, form, functools.partial(self._write, layout))
             sampler.deferred = self._batch.write
         self._batch.rows.append(arrays)
-        if time.monotonic() - self._written_at >= _GATHER_SECONDS:
+        if time.monotonic() - self._written_at >= GATHER_SECONDS:
             sampler.append_deferred()
             self._written_at = time.monotonic()
 
+    def _write(self, layout: Layout, session: Session, columns: Sequence[NDArray[Any]]) -> None:
+        before = self._counts.get(session, 0)
+        counts = before + 1 + np.arange(len(columns[0]))
+        self._counts[session] = before + len(counts)
+        for warmup in (True, False):
+            kept = (counts % self._every == 0) & ((counts <= self._num_warmup) == warmup)
+            if kept.any():
+                block = layout.block([column[kept] for column in columns], session)
+                sampler_of(session).append(block, warmup=warmup, every=self._every)
+
 
 class _Batch:
-    """Consecutive draws that are alike in layout, phase and shapes."""
+    """Consecutive draws that are alike in layout and shapes."""
 
-    def __init__(self, session: Session, every: int, kind: tuple[Layout, bool, list[Any]]) -> None:
-        self.kind = kind
+    def __init__(self, session: Session, form: tuple[Layout, list[Any]], write: Write) -> None:
+        self.form = form
         self.rows: list[Sequence[NDArray[Any]]] = []
         self._session: Session | None = session
-        self._every = every
+        self._write = write
 
     def write(self) -> None:
         # A tracer may live on in a compiled function, and should not keep a finished run alive.
         session, rows, self._session, self.rows = self._session, self.rows, None, []
-        if session:
+        if session and rows:
             with session.guard("Cannot record some draws"):
-                layout, warmup, _ = self.kind
-                block = layout.block([np.array(column) for column in zip(*rows, strict=True)], session)
-                sampler_of(session).append(block, warmup=warmup, every=self._every)
+                self._write(session, [np.array(column) for column in zip(*rows, strict=True)])

@@ -1,4 +1,6 @@
 import collections
+import gc
+import threading
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import tensorflow_probability as tfp
 import tb_layerview as lv
 from tb_layerview import tfp as lvtfp
 from tb_layerview._runs.run import log_of
+from tb_layerview.tfp import _chain_tracer, _draw_queue
 from tests.chains import final, worst
 from tests.tfp.kernels import adaptive_hmc, log_prob, random_walk, start
 
@@ -115,6 +118,92 @@ def test_a_compiled_sampler_logs_to_the_recorder_that_is_active_when_it_runs(tmp
             draw()
             rec.flush()
             assert lv.read_run(tmp_path / name).draws("state").tolist() == [list(range(2, 301))]
+
+
+def counted(log_dir):
+    return lv.read_run(log_dir).draws("state")[0].tolist()
+
+
+def test_a_compiled_loop_hands_over_its_draws_in_batches(tmp_path, monkeypatch):
+    monkeypatch.setattr(_draw_queue, "GATHER_SECONDS", np.inf)
+    monkeypatch.setattr(_chain_tracer._Feed, "take", None)
+    tracer = lvtfp.chain_tracer(every=3, num_warmup=7)
+    with lv.Recorder(tmp_path) as rec:
+        draw = tf.function(lambda first: sample(Counting(), first, tracer, count=50))
+        draw(tf.constant(0.0))
+        rec.flush()
+        draw(tf.constant(50.0))
+        del draw
+        gc.collect()
+    assert counted(tmp_path) == list(range(9, 101, 3))
+
+
+def test_draws_are_written_while_a_compiled_loop_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr(_draw_queue, "GATHER_SECONDS", 0)
+    with lv.Recorder(tmp_path) as rec:
+        tf.function(lambda: sample(Counting(), 0.0, lvtfp.chain_tracer(), count=5))()
+        rec._session.flush()  # Unlike the recorder's, this fetches no draws.
+        assert counted(tmp_path) == [1, 2, 3, 4, 5]
+
+
+def test_a_compiled_chain_that_raises_keeps_its_draws_and_can_run_again(tmp_path):
+    class Failing(Counting):
+        def one_step(self, state, results, seed=None):
+            return tf.debugging.check_numerics(tf.where(state == 40, np.nan, state + 1), "planted"), ()
+
+    draw = tf.function(lambda first: sample(Failing(), first, lvtfp.chain_tracer(), count=60))
+    with lv.Recorder(tmp_path):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="planted"):
+            draw(tf.constant(0.0))
+        draw(tf.constant(41.0))
+    assert counted(tmp_path) == [*range(1, 41), *range(42, 102)]
+
+
+def test_draws_stay_in_order_across_loops_of_every_sort(tmp_path):
+    def chain(first):
+        return sample(Counting(), first, lvtfp.chain_tracer(), count=100)
+
+    two = tf.function(lambda first: (chain(first), chain(first + 100)))
+    shapeless = tf.function(chain, input_signature=[tf.TensorSpec(None)])
+    with lv.Recorder(tmp_path):
+        two(tf.constant(0.0))
+        chain(200.0)
+        two(tf.constant(300.0))
+        shapeless(500.0)
+        two(tf.constant(600.0))
+    assert counted(tmp_path) == list(range(1, 801))
+
+
+def test_waiting_draws_stay_with_the_recorder_that_was_active_when_they_were_drawn(tmp_path):
+    draw = tf.function(lambda first: sample(Counting(), first, lvtfp.chain_tracer(), count=3))
+    with lv.Recorder(tmp_path / "outer"):
+        draw(tf.constant(0.0))
+        with lv.Recorder(tmp_path / "inner"):
+            draw(tf.constant(10.0))
+        draw(tf.constant(3.0))
+    assert counted(tmp_path / "outer") == [1, 2, 3, 4, 5, 6]
+    assert counted(tmp_path / "inner") == [11, 12, 13]
+
+
+def test_flushes_from_another_thread_lose_and_reorder_nothing(tmp_path):
+    draw = tf.function(lambda: sample(Counting(), 0.0, lvtfp.chain_tracer(), count=5000))
+    draw.get_concrete_function()
+    with lv.Recorder(tmp_path) as rec:
+        thread = threading.Thread(target=draw)
+        thread.start()
+        while thread.is_alive():
+            rec.flush()
+    assert counted(tmp_path) == list(range(1, 5001))
+
+
+def test_a_traced_chain_can_be_differentiated(tmp_path):
+    draw = tf.function(lambda first: sample(Counting(), first, lvtfp.chain_tracer(), count=3).all_states)
+    first = tf.constant(0.0)
+    with lv.Recorder(tmp_path), tf.GradientTape() as tape:
+        tape.watch(first)
+        states = draw(first)
+    assert tape.gradient(states, first) == 3
+    assert counted(tmp_path) == [1, 2, 3]
 
 
 def test_mistakes_raise_with_their_cause():
