@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tb_layerview._core.pieces import Piece
 from tb_layerview._measuring.kernel import host_piece
+from tb_layerview._measuring.operations import Operations
 
 
 class OnDevice(NamedTuple):
@@ -21,6 +22,16 @@ class OnDevice(NamedTuple):
 
 Held = NDArray[Any] | OnDevice
 """A value that its owner can no longer change."""
+
+
+class Shard(NamedTuple):
+    """Dense elements of a tensor that lie in one memory."""
+
+    values: Any
+    beside: Any = None
+    """The same stretch of another tensor, whose shape is this one's or the start of it."""
+    corner: tuple[int, ...] | None = None
+    """Where it starts on each axis of the tensor, if it is one of several."""
 
 
 def is_real(dtype: np.dtype[Any]) -> bool:
@@ -54,7 +65,7 @@ class Adapter:
         return False
 
     def is_spread(self, value: Any) -> bool:
-        """Whether other processes hold some elements. `pieces` then gives this one's share."""
+        """Whether other processes hold some elements. `shards` then gives this one's share."""
         return False
 
     def to_numpy(self, value: Any) -> NDArray[Any]:
@@ -80,14 +91,18 @@ class Adapter:
         """Something for each that changes when it does, from one quick pass where it lives."""
         return [checksum(self.to_numpy(value)) for value in values]
 
+    def shards(self, value: Any, beside: Any = None) -> list[Shard]:
+        """Every element once, left where it lives. What a sparse tensor leaves out comes last, as `Zeros`."""
+        return [Shard(self.to_numpy(value), beside)]
+
+    def operations(self, values: Any) -> Operations | None:
+        """For a shard on an accelerator. None in host memory."""
+        return None
+
     def pieces(self, value: Any) -> list[Piece]:
-        """Every element once, left where it lives."""
+        """The elements of a shard in host memory."""
         return [host_piece(self.to_numpy(value))]
 
     def native(self, value: Any) -> Any:
         """Something with comparison, arithmetic and indexing operators, where the value lives."""
         return self.to_numpy(value)
-
-    def count_true(self, flags: Any, axes: tuple[int, ...]) -> NDArray[np.int64]:
-        """Sums over `axes` the result of comparing a `native` value."""
-        return np.asarray(flags.sum(axes), np.int64)

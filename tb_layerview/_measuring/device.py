@@ -1,82 +1,163 @@
-"""Tallies a tensor on its accelerator, so that only counts and a sketch reach the host."""
+"""Sends parts on an accelerator through `reduction` in blocks, and fetches all results at once."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Protocol
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tb_layerview._core import tally
-from tb_layerview._core.grid import LANDMARKS, Grid, thresholds
-from tb_layerview._core.tally import Moments, Tally
+from tb_layerview._core.grid import Grid
+from tb_layerview._core.guard import attempt
+from tb_layerview._measuring import decoding, parts, reduction
+from tb_layerview._measuring.operations import Operations
+from tb_layerview._measuring.parts import Part, Reading
+from tb_layerview._measuring.reduction import Inputs, Layout
 
-CHUNK = 2**22
 SMALL = 2**14
-"""Up to this many elements, one copy to the host is cheaper than a dozen kernel launches."""
+"""Up to this many elements, a place in the transfer is cheaper than a reduction."""
+_MOST_COMPILED = 128
+"""Tensors in one compiled program, which holds all their samples at once."""
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
 
 
-class Operations(Protocol):
-    """A library's own operations on its one-dimensional tensors."""
+class Request:
+    """A part on its way to the host. Once it is reduced, its tensors are let go."""
 
-    def cast(self, values: Any, dtype: np.dtype[Any]) -> Any: ...
-    def where(self, condition: Any, values: Any, otherwise: float) -> Any: ...
-    def sort(self, values: Any) -> Any: ...
-    def sum(self, values: Any) -> float: ...
+    def __init__(self, part: Part, grid: Grid | None = None) -> None:
+        """Without a `grid` the device plans one."""
+        assert part.operations is not None
+        self.operations, self.grid = part.operations, grid
+        self.part: Part | None = part
+        self.layout = layout_of(part)
+        """None if the elements themselves travel."""
+        self.masked = part.mask is not None
+        self.arrays: list[Any] = [] if self.layout else [part.values, part.before, part.mask]
+        """What is to be transferred, and afterwards what was."""
+        self.row = 0
+        self.error: Exception | None = None
 
-    def rank(self, ordered: Any, edges: NDArray[Any]) -> NDArray[np.int64]:
-        """How many values lie below each edge."""
+    def reading(self) -> Reading:
+        """After `fetch`, once. It raises what went wrong, so that a fault costs only the tensors it met."""
+        if self.error is not None:
+            raise self.error
+        if self.layout:
+            return decoding.decode(self.arrays[0][self.row], self.layout, self.masked, self.grid)
+        assert self.part is not None
+        values, before, mask = self.arrays
+        return parts.read(replace(self.part, values=values, before=before, mask=mask, operations=None))
 
-    def take(self, values: Any, positions: NDArray[np.int64]) -> NDArray[np.float64]: ...
+
+def layout_of(part: Part) -> Layout | None:
+    """None for a part that is not reduced on a device."""
+    dtype = part.operations.working_dtype(part.values) if part.operations and part.size > SMALL else None
+    if dtype is None:
+        return None
+    row = part.axis.length * part.axis.inner if part.axis else 1
+    if part.mask is not None:
+        row = part.size // math.prod(part.mask.shape)
+    return Layout(part.size, dtype, row, part.axis, part.span)
 
 
-@dataclass(frozen=True, eq=False)
-class DevicePiece:
-    """Every intermediate has the chunk's shape, so a compiler sees few distinct shapes."""
+def launch(requests: Iterable[Request]) -> None:
+    """Starts the reductions that have not been started, without waiting."""
+    waiting = [request for request in requests if request.layout and request.part]
+    for ops, own in grouped(waiting, lambda request: request.operations).items():
+        # Tensors that are alike stay together, so that programs repeat in a deep model.
+        blocks = [block for alike in grouped(own, _likeness).values() for block in _blocks(alike)]
+        runs: list[list[list[Request]]] = []
+        for block in blocks:
+            if not (ops.compiles and runs and sum(map(len, runs[-1])) + len(block) <= _MOST_COMPILED):
+                runs.append([])
+            runs[-1].append(block)
+        for run in runs:
+            _run(ops, run)
 
-    flat: Any
-    size: int
-    dtype: np.dtype[Any]
-    """float32 or float64, whichever holds the values."""
-    operations: Operations
 
-    def take(self, positions: NDArray[np.int64]) -> NDArray[np.float64]:
-        return self.operations.take(self.flat, positions)
+def fetch(requests: Sequence[Request]) -> None:
+    """One wait for each device, and one more for each type that float32 does not hold."""
+    launch(requests)
+    for ops, own in grouped(requests, lambda request: request.operations).items():
+        arrays = {id(array): array for request in own for array in request.arrays if array is not None}
+        with attempt() as outcome:
+            found = dict(zip(arrays, _transfer(ops, list(arrays.values())), strict=True))
+            for request in own:
+                request.arrays = [found.get(id(array)) for array in request.arrays]
+        for request in own:
+            request.error = request.error or outcome.error
 
-    def tally(self, grid: Grid) -> Tally:
-        return tally.merge(list(self._tallies(thresholds(grid, self.dtype))))
 
-    def _tallies(self, edges: NDArray[Any]) -> Iterator[Tally]:
-        ops = self.operations
-        landmarks = LANDMARKS[self.dtype]
-        for start in range(0, self.size, CHUNK):
-            chunk = ops.cast(self.flat[start : start + CHUNK], self.dtype)
-            finite = abs(chunk) < np.inf
-            # Libraries differ in where they sort NaN, so all that is not finite becomes +Inf.
-            ordered = ops.sort(ops.where(finite, chunk, np.inf))
-            ranks = ops.rank(ordered, np.concatenate([landmarks, edges]))
-            ranks, below = ranks[: len(landmarks)], ranks[len(landmarks) :]
-            # Some devices flush subnormals to zero, which makes the landmarks next to zero equal.
-            tiny = np.finfo(self.dtype).smallest_normal
-            lower, upper = landmarks.searchsorted([-tiny, tiny])
-            zero = len(landmarks) // 2
-            if ranks[zero] == ranks[zero - 1]:
-                ranks[lower + 1 : zero] = ranks[zero - 1]
-                ranks[zero:upper] = ranks[upper]
-            n = int(ranks[-1])
-            moments, sketch = tally.NO_MOMENTS, np.empty(0)
-            if n:
-                wanted = np.concatenate([[0, n // 2, n - 1], np.resize(tally.sketch_ranks(n), tally.SKETCH)])
-                picked = ops.take(ordered, wanted)
-                moments, sketch = self._moments(chunk, finite, n, *picked[:3].tolist()), picked[3 : 3 + n]
-            yield Tally(min(CHUNK, self.size - start), moments, below, np.diff(ranks), sketch)
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
-    def _moments(self, chunk: Any, finite: Any, n: int, low: float, median: float, high: float) -> Moments:
-        limits = np.finfo(self.dtype)
-        scale = min(max(tally.scale_of(low, high), float(limits.smallest_normal) * 4), float(limits.max) / 8)
-        scale = tally.scale_of(0.0, scale)
-        offsets = self.operations.where(finite, chunk * (1 / scale) - median / scale, 0.0)
-        total, squares = self.operations.sum(offsets), self.operations.sum(offsets * offsets)
-        return tally.moments_about(n, low, high, median / scale, total, squares, scale)
+
+def _likeness(request: Request) -> Hashable:
+    part = request.part
+    assert part is not None
+    if request.masked:
+        return request
+    before = None if part.before is None else part.before.dtype
+    return request.layout, str(part.values.dtype), str(before), part.scale, request.grid is None
+
+
+def _blocks(alike: list[Request]) -> list[list[Request]]:
+    assert alike[0].layout is not None
+    rows = min(max(reduction.CHUNK // alike[0].layout.size, 1), _MOST_COMPILED)
+    return [alike[i : i + rows] for i in range(0, len(alike), rows)]
+
+
+def _run(ops: Operations, blocks: Sequence[Sequence[Request]]) -> None:
+    with attempt() as outcome:
+        layouts = tuple(block[0].layout for block in blocks)
+        tables = ops.run(reduction.reduce, layouts, [_inputs(block) for block in blocks])
+        for block, table in zip(blocks, tables, strict=True):
+            for row, request in enumerate(block):
+                request.arrays, request.row = [table], row
+    for block in blocks:
+        for request in block:
+            request.part, request.error = None, outcome.error
+
+
+def _inputs(block: Sequence[Request]) -> Inputs:
+    own = [request.part for request in block if request.part]
+    edges = [reduction.padded_edges(r.grid, r.layout.dtype) for r in block if r.grid and r.layout]
+    return Inputs(
+        [part.values for part in own],
+        None if own[0].before is None else [part.before for part in own],
+        own[0].scale,
+        own[0].mask,
+        block[0].operations.put(np.stack(edges)) if edges else None,
+    )
+
+
+def _transfer(ops: Operations, arrays: Sequence[Any]) -> list[NDArray[Any]]:
+    def route(i: int) -> Hashable:
+        dtype = ops.working_dtype(arrays[i])
+        if dtype is None and math.prod(arrays[i].shape) > SMALL:
+            return i  # Joining it to others would copy it.
+        return "float32" if dtype == np.float32 else str(arrays[i].dtype)
+
+    found: dict[int, NDArray[Any]] = {}
+    for key, members in grouped(range(len(arrays)), route).items():
+        by_type = list(grouped(members, lambda i: str(arrays[i].dtype)).values())
+        members = [i for same in by_type for i in same]
+        packed = arrays[members[0]]
+        if not isinstance(key, int):
+            packed = ops.run(_packed, key == "float32", [[arrays[i] for i in same] for same in by_type])
+        ends = np.cumsum([math.prod(arrays[i].shape) for i in members])
+        flats = np.split(ops.to_numpy(packed).reshape(-1), ends[:-1])
+        found.update({i: flat.reshape(arrays[i].shape) for i, flat in zip(members, flats, strict=True)})
+    return [found[i] for i in range(len(arrays))]
+
+
+def _packed(ops: Operations, widen: bool, by_type: Sequence[Sequence[Any]]) -> Any:
+    flats = [reduction.joined(ops, [ops.xp.reshape(array, (-1,)) for array in same]) for same in by_type]
+    return reduction.joined(ops, [ops.cast(flat, np.dtype(np.float32)) if widen else flat for flat in flats])

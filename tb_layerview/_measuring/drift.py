@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,19 +15,27 @@ SAMPLE = 1024
 """Exact up to this many elements; beyond, within a few percent unless few elements move."""
 
 
-def positions(size: int) -> NDArray[np.int64]:
-    return sample_positions(size, SAMPLE)
+class Span(NamedTuple):
+    """Where a part starts among the `total` elements of a weight whose parts are laid in a row."""
+
+    start: int
+    total: int
 
 
-def sample(pieces: Sequence[Piece]) -> NDArray[np.float64]:
-    """The same elements of a tensor every time."""
-    if len(pieces) == 1:
-        return pieces[0].take(positions(pieces[0].size))
-    chosen, start, parts = positions(sum(piece.size for piece in pieces)), 0, [np.empty(0)]
+def positions(span: Span, size: int) -> NDArray[np.int64]:
+    """Which of a part's `size` elements are in the sample: the same every time."""
+    chosen = sample_positions(span.total, SAMPLE)
+    first, last = chosen.searchsorted([span.start, span.start + size])
+    return chosen[first:last] - span.start
+
+
+def sample(pieces: Sequence[Piece], span: Span) -> NDArray[np.float64]:
+    """Of a part in host memory."""
+    start, taken = span.start, [np.empty(0)]
     for piece in pieces:
-        parts.append(piece.take(chosen[(chosen >= start) & (chosen < start + piece.size)] - start))
+        taken.append(piece.take(positions(Span(start, span.total), piece.size)))
         start += piece.size
-    return np.concatenate(parts)
+    return np.concatenate(taken)
 
 
 class Origins:

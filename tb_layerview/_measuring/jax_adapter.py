@@ -8,13 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 from numpy.typing import NDArray
 
-from tb_layerview._core.pieces import Piece, working_dtype
-from tb_layerview._measuring import device
-from tb_layerview._measuring.adapter import Adapter, Held, OnDevice, is_real
-from tb_layerview._measuring.kernel import host_piece
+from tb_layerview._measuring.adapter import Adapter, Held, OnDevice, Shard, is_real
+from tb_layerview._measuring.jax_operations import JaxOperations
+from tb_layerview._measuring.operations import Operations
 
 _squares = jax.jit(lambda arrays: [jnp.square(x.astype(jnp.float32)).sum() for x in arrays])
 
@@ -61,50 +59,44 @@ class JaxAdapter(Adapter):
     def on_host(self, value: Any) -> bool:
         return all(each.platform == "cpu" for each in value.devices())
 
-    def pieces(self, value: Any) -> list[Piece]:
+    def shards(self, value: Any, beside: Any = None) -> list[Shard]:
         if len(value.devices()) == 1:
-            return [self._piece(value)]
+            return [Shard(value, beside)]
+        own = value.addressable_shards
         if self.is_spread(value):
-            return [self._piece(shard.data) for shard in value.addressable_shards if shard.replica_id == 0]
-        distinct = {str(shard.index): shard.data for shard in value.addressable_shards}
-        return [self._piece(data) for data in distinct.values()]
+            own = [shard for shard in own if shard.replica_id == 0]
+        distinct = {_ranges(shard, value): shard for shard in own}
+        return [
+            Shard(
+                shard.data,
+                None if beside is None else self._stretch(beside, ranges[: beside.ndim], shard.device),
+                None if shard.data.shape == value.shape else tuple(each.start for each in ranges),
+            )
+            for ranges, shard in distinct.items()
+        ]
 
-    def _piece(self, array: Any) -> Piece:
-        if array.size <= device.SMALL or self.on_host(array):
-            return host_piece(np.asarray(array))
-        dtype = jax.dtypes.canonicalize_dtype(working_dtype(array.dtype))
-        return device.DevicePiece(array.reshape(-1), array.size, np.dtype(dtype), _Operations())
+    def _stretch(self, value: Any, wanted: tuple[range, ...], device: Any) -> Any:
+        """From the shard on `device` where that holds it, so that nothing moves."""
+        for shard in getattr(value, "addressable_shards", ()):
+            held = _ranges(shard, value)
+            if shard.device == device and held == wanted:
+                return shard.data
+            pairs = list(zip(held, wanted, strict=True))
+            if shard.device == device and all(a.start <= b.start and b.stop <= a.stop for a, b in pairs):
+                within = tuple(slice(b.start - a.start, b.stop - a.start) for a, b in pairs)
+                return self.native(shard.data)[within]
+        return np.asarray(value)[tuple(slice(each.start, each.stop) for each in wanted)].copy()
+
+    def operations(self, values: Any) -> Operations | None:
+        return None if self.on_host(values) else JaxOperations(*values.devices())
 
     def native(self, value: Any) -> Any:
         # NumPy needs no compile for each new shape.
         return np.asarray(value) if self.on_host(value) and len(value.devices()) == 1 else value
 
-    def count_true(self, flags: Any, axes: tuple[int, ...]) -> NDArray[np.int64]:
-        counts = flags.sum(axes)
-        if self.is_spread(counts):
-            counts = multihost_utils.process_allgather(counts, tiled=True)
-        return np.asarray(counts, np.int64)
 
-
-class _Operations:
-    def cast(self, values: Any, dtype: np.dtype[Any]) -> Any:
-        return values.astype(dtype)
-
-    def where(self, condition: Any, values: Any, otherwise: float) -> Any:
-        return jnp.where(condition, values, otherwise)
-
-    def sort(self, values: Any) -> Any:
-        return jnp.sort(values)
-
-    def sum(self, values: Any) -> float:
-        return float(values.sum())
-
-    def rank(self, ordered: Any, edges: NDArray[Any]) -> NDArray[np.int64]:
-        padded = np.resize(edges, 1024)  # One shape for every grid, so one compile.
-        return np.array(jnp.searchsorted(ordered, padded), np.int64)[: len(edges)]
-
-    def take(self, values: Any, positions: NDArray[np.int64]) -> NDArray[np.float64]:
-        return np.asarray(values[positions]).astype(np.float64)
+def _ranges(shard: Any, value: Any) -> tuple[range, ...]:
+    return tuple(range(length)[each] for length, each in zip(value.shape, shard.index, strict=True))
 
 
 ADAPTER = JaxAdapter()

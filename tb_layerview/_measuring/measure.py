@@ -3,30 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from tb_layerview._core.guard import Guard
-from tb_layerview._core.histogram import Histogram, histogram_of, with_statistics
-from tb_layerview._core.parallel import in_parallel
-from tb_layerview._core.pieces import STRETCH, HostPiece, Piece, Zeros
-from tb_layerview._measuring import drift, merging, units
-from tb_layerview._measuring.dispatch import adapter_of, is_spread, pieces_of, unwrap
+from tb_layerview._core.histogram import Histogram
+from tb_layerview._measuring import drift, merging, parts
+from tb_layerview._measuring.batch import Batch
+from tb_layerview._measuring.dispatch import is_spread, unwrap
 from tb_layerview._measuring.merging import Workers
-
-_SIDE_BY_SIDE = range(2**15, STRETCH + 1)
-"""Sizes at which threads take a host tensor each. Smaller ones hold the GIL; larger ones are split."""
-_MOST_WAITING = 2**23
-"""Elements. A tensor that waits may be a temporary, such as an update."""
-
-
-class _Tensor(NamedTuple):
-    pieces: Sequence[Piece]
-    statistics: dict[str, float]
-
-    def histogram(self) -> Histogram:
-        found = histogram_of(self.pieces)
-        return with_statistics(found, **self.statistics) if self.statistics else found
+from tb_layerview._measuring.parts import Part
 
 
 class Measurements:
@@ -38,32 +24,29 @@ class Measurements:
         """With `origins`, each tensor's drift from them is measured too."""
         self._kind, self._guard, self._group, self._origins = kind, guard, group, origins
         self._writes = writes
-        self._found: dict[str, Histogram | None] = {}
-        self._spread: dict[str, Any] = {}
-        self._waiting: dict[str, _Tensor] = {}
-        self._waiting_size = 0
+        self._failure = f"Cannot read the {kind}"
+        self._batch = Batch(guard, self._failure, origins)
+        self._spread: dict[str, merging.Spread] = {}
 
     def reading(self, path: str | None) -> contextlib.AbstractContextManager[object]:
         """A fault in this block costs one tensor."""
-        return self._guard(f"Cannot read the {self._kind}", path)
+        return self._guard(self._failure, path)
 
     def add(self, path: str, value: Any, size: int = 0, *, scale: float = 1.0) -> None:
-        """Zeros make up what `value` lacks of `size` elements, as for the rows of a sparse gradient."""
-        value = unwrap(value) if scale == 1 else unwrap(value) / scale
-        if self._group and is_spread(value):
-            self._spread[path] = value
-        elif self._writes:
-            pieces = pieces_of(value)
-            stored = sum(piece.size for piece in pieces)
-            pieces += [Zeros(size - stored)] if size > stored else []
-            origins = self._origins
-            moved = {"drift": origins.distance(path, drift.sample(pieces), stored)} if origins else {}
-            self._measure(path, _Tensor(pieces, moved))
+        """The values are divided by `scale`.
+
+        Zeros make up what `value` lacks of `size` elements, as for the rows of a sparse gradient.
+        """
+        value = unwrap(value)
+        size = 0 if is_spread(value) else size
+        # The other kinds are the model's own tensors, which cost nothing to hold.
+        temporary = self._kind == "updates"
+        self._add(path, value, lambda: parts.of_tensor(value, size, scale), temporary=temporary)
 
     def add_difference(self, path: str, after: Any, before: Any) -> None:
-        if not is_spread(after):
-            after, before = adapter_of(after).native(after), adapter_of(before).native(before)
-        self.add(path, after - before)
+        """The update `after - before`, in float32 for 16-bit types. `before` may be overwritten."""
+        after, before = unwrap(after), unwrap(before)
+        self._add(path, after, lambda: parts.of_difference(after, before), temporary=False)
 
     def add_outputs(
         self,
@@ -74,35 +57,20 @@ class Measurements:
         masks: Sequence[Any] | None = None,
     ) -> None:
         """One histogram for all of a layer's calls in a batch, without the masked positions."""
-        kept = [unmasked(x, mask) for x, mask in zip(outputs, masks or [None] * len(outputs), strict=True)]
-        self._measure(path, _Tensor(pieces_of(*kept), units.judge(kept, function, axis)._asdict()))
+        calls = zip(outputs, masks or [None] * len(outputs), strict=True)
+        self._batch.add(
+            path, [part for x, mask in calls for part in parts.of_output(x, function, axis, mask)]
+        )
 
     def histograms(self) -> dict[str, Histogram]:
         """Every worker of a group must call this."""
-        self._measure_waiting()
-        found = {path: histogram for path, histogram in self._found.items() if histogram}
+        found = self._batch.histograms()
         if self._group:
             found |= merging.histograms(self._group, self._spread, self._kind, self._origins, self._guard)
         return found
 
-    def _measure(self, path: str, tensor: _Tensor) -> None:
-        size = sum(piece.size for piece in tensor.pieces)
-        # A device's work stays on the caller's thread, which has its stream and its gradient mode.
-        if size in _SIDE_BY_SIDE and all(isinstance(piece, HostPiece) for piece in tensor.pieces):
-            self._found[path], self._waiting[path] = None, tensor
-            self._waiting_size += size
-            if self._waiting_size >= _MOST_WAITING:
-                self._measure_waiting()
-        else:
-            self._found[path] = tensor.histogram()
-
-    def _measure_waiting(self) -> None:
-        waiting, self._waiting, self._waiting_size = self._waiting, {}, 0
-        with self.reading(None):
-            self._found.update(zip(waiting, in_parallel(_Tensor.histogram, [*waiting.values()]), strict=True))
-
-
-def unmasked(output: Any, mask: Any) -> Any:
-    if mask is None or not len(mask.shape) or tuple(output.shape[: len(mask.shape)]) != tuple(mask.shape):
-        return output
-    return adapter_of(output).native(output)[adapter_of(mask).native(mask)]
+    def _add(self, path: str, value: Any, own_parts: Callable[[], list[Part]], *, temporary: bool) -> None:
+        if self._group and is_spread(value):
+            self._spread[path] = merging.Spread(tuple(value.shape), own_parts)
+        elif self._writes:
+            self._batch.add(path, own_parts(), temporary=temporary)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import math
 import zlib
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,10 +14,10 @@ from tb_layerview._core import histogram, tally
 from tb_layerview._core.grid import Grid
 from tb_layerview._core.guard import Guard
 from tb_layerview._core.histogram import Histogram
-from tb_layerview._core.pieces import Piece, Zeros
 from tb_layerview._core.tally import Moments, Tally
-from tb_layerview._measuring import drift
-from tb_layerview._measuring.dispatch import pieces_of
+from tb_layerview._measuring import batch, device, drift, parts
+from tb_layerview._measuring.device import Request
+from tb_layerview._measuring.parts import Part, Reading
 
 _BATCH = 128
 """Tensors to a message, which keeps it under the 8 MB that PyTorch's store accepts."""
@@ -37,8 +37,16 @@ class Workers(Protocol):
     def broadcast(self, topic: str, message: bytes) -> bytes | None: ...
 
 
+class Spread(NamedTuple):
+    """A tensor of all the workers."""
+
+    shape: tuple[int, ...]
+    own_parts: Callable[[], list[Part]]
+    """Called while merging, where a fault cannot make this worker's paths differ from the others'."""
+
+
 def histograms(
-    group: Workers, values: Mapping[str, Any], kind: str, origins: drift.Origins | None, guard: Guard
+    group: Workers, values: Mapping[str, Spread], kind: str, origins: drift.Origins | None, guard: Guard
 ) -> dict[str, Histogram]:
     """Every worker calls this with the same paths. The chief gets the histograms, the others none."""
     paths, found = list(values), {}
@@ -58,53 +66,77 @@ def norms(group: Workers, own: Sequence[float]) -> list[float] | None:
 
 
 def _merged(
-    group: Workers, values: Mapping[str, Any], kind: str, origins: drift.Origins | None, guard: Guard
+    group: Workers, values: Mapping[str, Spread], kind: str, origins: drift.Origins | None, guard: Guard
 ) -> dict[str, Histogram]:
     # A fault must not make a worker skip a message that the others wait for.
     failure = f"Cannot read the {kind}"
-    pieces: dict[str, list[Piece]] = {}
-    offers = {}
+    own: dict[str, list[Part]] = {}
+    sources: dict[str, list[Request | Reading]] = {}
     for path, value in values.items():
         with guard(failure, path):
-            own = pieces_of(value)
-            sample = histogram.planning_sample(own)[:: max(group.size // 2, 1)]
-            pieces[path], offers[path] = own, (sum(piece.size for piece in own), sample.tolist())
+            own[path] = value.own_parts()
+            sources[path] = [batch.start(part) for part in own[path]]
+    readings, offers, step = _read(sources, guard, failure), {}, max(group.size // 2, 1)
+    for path, read in readings.items():
+        with guard(failure, path):
+            sketches = [reading.summary.tally.sketch for reading in read if reading.summary]
+            sample = np.concatenate([histogram.planning_sample(batch.pieces_of(read)), *sketches])
+            # A sketch is sorted, so workers that all began at its start would all miss its end.
+            offers[path] = (sum(part.size for part in own[path]), sample[group.rank % step :: step].tolist())
 
     plans = {}
     offered = list(map(_unpack, group.gather(f"{kind}.samples", _pack(offers)) or ()))
-    for path in pieces if offered else ():
+    for path in offers if offered else ():
         sizes, samples = zip(*(each.get(path, (0, [])) for each in offered), strict=True)
         plans[path] = (Grid.spanning(*histogram.plan([np.array(s, np.float64) for s in samples])), sizes)
     planned = group.broadcast(f"{kind}.grids", _pack(plans))
 
-    summaries = {}
+    grids, sources = {}, {}
     for path, (grid, sizes) in _unpack(planned).items() if planned else ():
         with guard(failure, path):
-            moved = _drift_sample(pieces[path], sizes, group.rank) if origins else []
-            summaries[path] = (_plain(histogram.tally_pieces(pieces[path], Grid(*grid))), moved)
+            # Drift has the sample that one process would take of all the shards in a row.
+            placed = parts.spanned(own[path], sum(sizes[: group.rank]), sum(sizes)) if origins else own[path]
+            grids[path] = Grid(*grid)
+            sources[path] = [_again(*each, grids[path]) for each in zip(placed, readings[path], strict=True)]
+    summaries = {}
+    for path, read in _read(sources, guard, failure).items():
+        with guard(failure, path):
+            counted = [reading.summary.tally for reading in read if reading.summary]
+            if (pieces := batch.pieces_of(read)) or not counted:
+                counted.append(histogram.tally_pieces(pieces, grids[path]))
+            moved = [x for each in read if each.drift_sample is not None for x in each.drift_sample.tolist()]
+            summaries[path] = (_plain(tally.merge(counted)), moved)
 
     found = {}
     summarized = list(map(_unpack, group.gather(f"{kind}.tallies", _pack(summaries)) or ()))
     for path in plans if summarized else ():
         with guard(failure, path):
-            tallies, parts = zip(*(each[path] for each in summarized if path in each), strict=True)
+            tallies, samples = zip(*(each[path] for each in summarized if path in each), strict=True)
             total, size = tally.merge([_tally(*each) for each in tallies]), math.prod(values[path].shape)
             if total.size != size:
                 raise ValueError(f"the workers' shards hold {total.size:,} of its {size:,} elements")
             found[path] = histogram.finish(total, plans[path][0])
             if origins:
-                distance = origins.distance(path, np.concatenate(parts, dtype=np.float64), size)
+                distance = origins.distance(path, np.concatenate(samples, dtype=np.float64), size)
                 found[path] = histogram.with_statistics(found[path], drift=distance)
     return found
 
 
-def _drift_sample(pieces: Sequence[Piece], sizes: Sequence[int], rank: int) -> list[float]:
-    """This worker's part of the sample that one process would take of all the shards in a row."""
-    before = Zeros(sum(sizes[:rank]))
-    sample = drift.sample([before, *pieces, Zeros(sum(sizes[rank + 1 :]))])
-    first, last = drift.positions(sum(sizes)).searchsorted([before.size, before.size + sizes[rank]])
-    own: list[float] = sample[first:last].tolist()
-    return own
+def _read(
+    sources: Mapping[str, Sequence[Request | Reading]], guard: Guard, failure: str
+) -> dict[str, list[Reading]]:
+    device.fetch([request for own in sources.values() for request in batch.requests_of(own)])
+    readings = {}
+    for path, own in sources.items():
+        with guard(failure, path):
+            readings[path] = batch.readings_of(own)
+    return readings
+
+
+def _again(part: Part, first: Reading, grid: Grid) -> Request | Reading:
+    if first.summary:
+        return Request(part, grid)
+    return Reading(first.pieces, drift_sample=drift.sample(first.pieces, part.span) if part.span else None)
 
 
 def _plain(whole: Tally) -> list[Any]:

@@ -1,72 +1,146 @@
-"""One histogram for several calls of a layer, without keeping their outputs."""
+"""One histogram for several calls of a layer, without keeping their outputs.
+
+A small output is copied, and a larger one is counted at once, on a grid of its own. The grid for all
+calls is chosen only when they are pooled, so the first has no more say in it than the others.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+import math
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tb_layerview._core import histogram, tally
-from tb_layerview._core.grid import Grid
+from tb_layerview._core import histogram
 from tb_layerview._core.guard import Guard
-from tb_layerview._core.histogram import Histogram, with_statistics
-from tb_layerview._core.tally import Tally
-from tb_layerview._measuring import units
-from tb_layerview._measuring.dispatch import pieces_of
-from tb_layerview._measuring.measure import unmasked
+from tb_layerview._core.histogram import Histogram
+from tb_layerview._core.pieces import Zeros
+from tb_layerview._measuring import batch, device, parts, reduction, summaries, units
+from tb_layerview._measuring.batch import Batch, Source
+from tb_layerview._measuring.device import Request
+from tb_layerview._measuring.operations import Operations
+from tb_layerview._measuring.parts import Part, Reading
+from tb_layerview._measuring.summaries import Summary
 
-_MOST_CALLS = 256
+_FAILURE = "Cannot read the activations"
+_MOST_CALLS = 64
+_MOST_COPIED = 2**18
+"""Elements."""
+_MOST_REQUESTS = 256
+"""Summaries that stay on a device before one wait brings them to the host, where they merge."""
 
 
 class Call(NamedTuple):
-    """What is kept of one output."""
+    """What is kept of one output, or of several."""
 
-    grid: Grid
-    tally: Tally
-    counts: tuple[units.Counts, ...]
+    sources: Sequence[Source]
+    level: int | None = 0
+    """How many times over it was merged; None if it is stable, and so never is."""
+    copied: int = 0
+    requests: int = 0
 
 
 def measure(output: Any, function: str | None, axis: int, mask: Any = None, *, stable: bool = False) -> Call:
-    """`mask` is false at the positions to leave out. A `stable` output stays as it is until it is pooled."""
-    output = unmasked(output, mask)
-    counts = units.count(output, function, axis)
-    return Call(*histogram.planned_tally(pieces_of(output)), (counts,) if counts else ())
+    """`mask` is false at the positions to leave out. A `stable` output stays as it is until it is pooled.
+
+    It never waits for a device.
+    """
+    own = parts.of_output(output, function, axis, mask)
+    if stable:
+        return Call(own, level=None)
+    return _call([_copy(part) if part.size <= device.SMALL else _reduced(part) for part in own], level=0)
 
 
 def append(calls: list[Call], call: Call) -> None:
     """Keeps the list short, for a cell that is called at every position of a sequence."""
     calls.append(call)
-    if len(calls) >= _MOST_CALLS:
-        calls[:] = [_merged(calls)]
+    # Only calls of one level merge, so no value is merged more than a few times, each of which blurs it.
+    while (level := calls[-1].level) is not None:
+        run = list(itertools.takewhile(lambda each: each.level == level, reversed(calls)))[::-1]
+        copied, requests = sum(each.copied for each in run), sum(each.requests for each in run)
+        if len(run) < 2 or (len(run) < _MOST_CALLS and copied <= _MOST_COPIED and requests < _MOST_REQUESTS):
+            return
+        calls[-len(run) :] = [_merged(run, level + 1)]
 
 
 def pooled(calls: Mapping[str, Sequence[Call]], guard: Guard) -> dict[str, Histogram]:
-    """A histogram for each path, of all its calls."""
-    found = {}
+    """A histogram for each path, of all its calls. A call can be pooled once."""
+    together = Batch(guard, _FAILURE)
     for path, own in calls.items():
-        with guard("Cannot read the activations", path):
-            whole = _merged(own)
-            statistics = units.verdict(whole.counts)._asdict()
-            found[path] = with_statistics(histogram.finish(whole.tally, whole.grid), **statistics)
-    return found
+        with guard(_FAILURE, path):
+            together.add(path, [source for call in own for source in call.sources])
+    return together.histograms()
 
 
-def _merged(calls: Sequence[Call]) -> Call:
-    if len(calls) == 1:
-        return calls[0]
-    sketch = tally.merge([replace(call.tally, below=np.zeros(1, np.int64)) for call in calls]).sketch
-    grid = Grid.spanning(*histogram.plan([sketch]))
-    counts = tuple(each for call in calls for each in call.counts)
-    return Call(grid, tally.merge([_on(grid, call) for call in calls]), counts)
+def _call(sources: Sequence[Source], level: int) -> Call:
+    copied = sum(source.size for source in sources if isinstance(source, Part))
+    return Call(sources, level, copied, len(batch.requests_of(sources)))
 
 
-def _on(grid: Grid, call: Call) -> Tally:
-    """Only tallies on one grid merge. One from another grid is counted anew, from its sketch."""
-    own = call.tally
-    if call.grid == grid:
-        return own
-    share = own.sketch.astype(np.float64).searchsorted(grid.edges()) / max(len(own.sketch), 1)
-    below = np.rint(share * own.moments.n).astype(np.int64)
-    return replace(own, below=below, estimated=own.estimated or len(own.sketch) < own.moments.n)
+def _copy(part: Part) -> Part:
+    if isinstance(part.values, Zeros):
+        return part
+    copy = part.operations.copy if part.operations else lambda values: parts.to_numpy(values).copy()
+    return replace(part, values=copy(part.values), mask=None if part.mask is None else copy(part.mask))
+
+
+def _reduced(part: Part) -> Request | Reading:
+    if not part.operations:
+        reading = parts.read(part)
+        return Reading(summary=Summary(*histogram.planned_tally(reading.pieces)), counts=reading.counts)
+    request = Request(part if device.layout_of(part) else _copy(part))
+    device.launch([request])
+    return request
+
+
+def _merged(calls: Sequence[Call], level: int) -> Call:
+    sources = [source for call in calls for source in call.sources]
+    copies = [source for source in sources if isinstance(source, Part)]
+    copies = [_joined(alike) for alike in device.grouped(copies, _likeness).values()]
+    reduced = [source for source in sources if not isinstance(source, Part)]
+    if sum(part.size for part in copies) > _MOST_COPIED or len(copies) >= _MOST_CALLS:
+        copies, reduced = [], reduced + [_reduced(part) for part in copies]
+    requests = batch.requests_of(reduced)
+    if len(requests) >= _MOST_REQUESTS:
+        device.fetch(requests)
+        requests, readings = [], batch.readings_of(reduced)
+    else:
+        readings = [source for source in reduced if isinstance(source, Reading)]
+    counted = [reading.summary for reading in readings if reading.summary]
+    if pieces := batch.pieces_of(readings):
+        counted.append(Summary(*histogram.planned_tally(pieces)))
+    summary = [Reading(summary=summaries.merged(counted))] if counted else []
+    counts = units.summed([reading.counts for reading in readings if reading.counts])
+    return _call([*copies, *requests, *summary, *(Reading(counts=each) for each in counts)], level)
+
+
+def _likeness(part: Part) -> Hashable:
+    if isinstance(part.values, Zeros):
+        return None
+    row = (
+        None if part.mask is None else (part.size // max(math.prod(part.mask.shape), 1), str(part.mask.dtype))
+    )
+    return part.operations, str(part.values.dtype), part.axis, row
+
+
+def _joined(alike: Sequence[Part]) -> Part:
+    first, size = alike[0], sum(part.size for part in alike)
+    if isinstance(first.values, Zeros):
+        return Part(Zeros(size), size)
+
+    def join(arrays: list[Any]) -> Any:
+        return (
+            first.operations.run(_in_a_row, None, arrays)
+            if first.operations
+            else np.concatenate(arrays, None)
+        )
+
+    mask = None if first.mask is None else join([part.mask for part in alike])
+    return replace(first, values=join([part.values for part in alike]), size=size, mask=mask)
+
+
+def _in_a_row(ops: Operations, _: None, arrays: Sequence[Any]) -> Any:
+    return reduction.joined(ops, [ops.xp.reshape(array, (-1,)) for array in arrays])

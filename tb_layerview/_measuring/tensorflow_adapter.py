@@ -9,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tb_layerview._core.pieces import Piece, Zeros, working_dtype
-from tb_layerview._measuring import device
-from tb_layerview._measuring.adapter import Adapter, Held, OnDevice, is_real
-from tb_layerview._measuring.kernel import host_piece
+from tb_layerview._core.pieces import Zeros
+from tb_layerview._measuring.adapter import Adapter, Held, OnDevice, Shard, is_real
+from tb_layerview._measuring.operations import Operations
+from tb_layerview._measuring.tensorflow_operations import TensorFlowOperations
 
 _TYPES = (tf.Tensor, tf.Variable, tf.IndexedSlices, tf.SparseTensor, tf.RaggedTensor)
 
@@ -47,9 +47,7 @@ class TensorFlowAdapter(Adapter):
         return np.asarray(tensor.numpy()) if self.on_host(tensor) else OnDevice(tensor)
 
     def checksums(self, values: Sequence[Any]) -> list[Hashable]:
-        tensors = [
-            dense(x.values[0] if isinstance(x, tf.distribute.DistributedValues) else x) for x in values
-        ]
+        tensors = [dense(_local(x)) for x in values]
         if all(map(self.on_host, tensors)):
             return super().checksums(tensors)
         return [
@@ -60,26 +58,19 @@ class TensorFlowAdapter(Adapter):
     def on_host(self, value: Any) -> bool:
         return "CPU" in value.device
 
-    def pieces(self, value: Any) -> list[Piece]:
-        if isinstance(value, (tf.IndexedSlices, tf.SparseTensor)):
+    def shards(self, value: Any, beside: Any = None) -> list[Shard]:
+        if beside is None and isinstance(value, (tf.IndexedSlices, tf.SparseTensor)):
             stored = summed_rows(value) if isinstance(value, tf.IndexedSlices) else value.values
             total = int(np.prod(value.dense_shape.numpy(), dtype=np.int64))
-            return [*self.pieces(stored), Zeros(total - stored.shape.num_elements())]
-        if isinstance(value, tf.distribute.DistributedValues):
-            value = value.values[0]  # Reading the whole may start a collective that no other worker joins.
-        tensor = dense(value)
-        size = tensor.shape.num_elements()
-        if size <= device.SMALL or self.on_host(tensor):
-            return [host_piece(self.to_numpy(tensor))]
-        dtype = working_dtype(np.dtype(tensor.dtype.as_numpy_dtype))
-        return [device.DevicePiece(tf.reshape(tensor, [-1]), size, dtype, _Operations())]
+            return [Shard(stored), Shard(Zeros(total - stored.shape.num_elements()))]
+        return [Shard(_local(value), _local(beside) if self.owns(beside) else beside)]
+
+    def operations(self, values: Any) -> Operations | None:
+        return None if self.on_host(values) else TensorFlowOperations(values.device)
 
     def native(self, value: Any) -> Any:
         tensor = dense(value)
         return self.to_numpy(tensor) if self.on_host(tensor) else tensor
-
-    def count_true(self, flags: Any, axes: tuple[int, ...]) -> NDArray[np.int64]:
-        return np.asarray(tf.math.count_nonzero(flags, axes), np.int64)
 
 
 def summed_rows(slices: Any) -> Any:
@@ -96,24 +87,9 @@ def dense(value: Any) -> Any:
     return tf.convert_to_tensor(value)
 
 
-class _Operations:
-    def cast(self, values: Any, dtype: np.dtype[Any]) -> Any:
-        return tf.cast(values, dtype)
-
-    def where(self, condition: Any, values: Any, otherwise: float) -> Any:
-        return tf.where(condition, values, tf.constant(otherwise, values.dtype))
-
-    def sort(self, values: Any) -> Any:
-        return tf.sort(values)
-
-    def sum(self, values: Any) -> float:
-        return float(tf.reduce_sum(values))
-
-    def rank(self, ordered: Any, edges: NDArray[Any]) -> NDArray[np.int64]:
-        return np.array(tf.searchsorted(ordered, edges), np.int64)
-
-    def take(self, values: Any, positions: NDArray[np.int64]) -> NDArray[np.float64]:
-        return np.asarray(tf.gather(values, positions).numpy(), np.float64)
+def _local(value: Any) -> Any:
+    # Reading the whole may start a collective that no other worker joins.
+    return dense(value.values[0] if isinstance(value, tf.distribute.DistributedValues) else value)
 
 
 ADAPTER = TensorFlowAdapter()

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from tb_layerview._core import tally
 from tb_layerview._core.errors import ArgumentTypeError
 from tb_layerview._core.grid import Grid
-from tb_layerview._core.pieces import Piece, Zeros
-from tb_layerview._measuring import device
-from tb_layerview._measuring.adapter import Adapter, Held, OnDevice, checksum
+from tb_layerview._core.pieces import STRETCH, Piece, Zeros
+from tb_layerview._measuring.adapter import Adapter, Held, OnDevice, Shard, checksum
 from tb_layerview._measuring.kernel import host_piece
+from tb_layerview._measuring.operations import Operations
+from tb_layerview._measuring.torch_operations import TorchOperations
 
-_DTYPES = {np.dtype(np.float32): torch.float32, np.dtype(np.float64): torch.float64}
 _NORMED = (torch.float16, torch.bfloat16, torch.float32)
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 
@@ -83,27 +83,32 @@ class TorchAdapter(Adapter):
     def on_host(self, value: Any) -> bool:
         return bool(value.is_cpu)
 
-    def pieces(self, value: Any) -> list[Piece]:
-        tensor = own_share(value) if self.is_spread(value) else _plain(value)
+    def shards(self, value: Any, beside: Any = None) -> list[Shard]:
+        share = own_share if self.is_spread(value) else _plain
+        tensor = share(value)
+        if beside is not None:
+            dense = tensor if tensor.layout == torch.strided else tensor.to_dense()
+            spread = self.is_spread(value) or self.is_spread(beside)
+            if spread and getattr(beside, "placements", None) != getattr(value, "placements", None):
+                raise ArgumentTypeError("These two tensors are not sharded alike.")
+            return [Shard(dense, share(beside) if _is_distributed(beside) else beside)]
         if tensor.layout != torch.strided:
             stored = tensor.to_sparse_coo().coalesce().values()
-            return [*self.pieces(stored), Zeros(tensor.numel() - stored.numel())]
-        size = tensor.numel()
-        if size <= device.SMALL or (self.on_host(tensor) and not _unknown_to_numpy(tensor)):
-            return [host_piece(self.to_numpy(tensor))]
-        if self.on_host(tensor) and tensor.dtype == torch.bfloat16:
-            return [host_piece(tensor.resolve_neg().view(torch.int16).numpy(), bfloat16_bits=True)]
-        narrow = tensor.element_size() <= 2 or tensor.dtype == torch.float32 or tensor.is_mps
-        dtype = np.dtype(np.float32 if narrow else np.float64)
-        if self.on_host(tensor):
-            return [_NarrowFloats(tensor.reshape(-1))]
-        return [device.DevicePiece(tensor.reshape(-1), size, dtype, _Operations())]
+            return [Shard(stored), Shard(Zeros(tensor.numel() - stored.numel()))]
+        return [Shard(tensor)]
+
+    def operations(self, values: Any) -> Operations | None:
+        return None if self.on_host(values) else TorchOperations(values.device)
+
+    def pieces(self, value: Any) -> list[Piece]:
+        if value.dtype == torch.bfloat16:
+            return [host_piece(value.resolve_neg().view(torch.int16).numpy(), bfloat16_bits=True)]
+        if value.numel() > STRETCH and _unknown_to_numpy(value):
+            return [_NarrowFloats(value.reshape(-1))]
+        return [host_piece(self.to_numpy(value))]
 
     def native(self, value: Any) -> Any:
         return _plain(value)
-
-    def count_true(self, flags: Any, axes: tuple[int, ...]) -> NDArray[np.int64]:
-        return np.asarray(self.to_numpy(flags.sum(axes) if axes else flags), np.int64)
 
 
 def is_capturing() -> bool:
@@ -145,33 +150,10 @@ class _NarrowFloats:
         self.size: int = flat.numel()
 
     def take(self, positions: NDArray[np.int64]) -> NDArray[np.float64]:
-        return _Operations().take(self._flat, positions)
+        return np.asarray(self._flat[torch.as_tensor(positions)].double())
 
     def tally(self, grid: Grid) -> tally.Tally:
-        return tally.merge(
-            [host_piece(p.float().numpy()).tally(grid) for p in self._flat.split(device.CHUNK)]
-        )
-
-
-class _Operations:
-    def cast(self, values: Any, dtype: np.dtype[Any]) -> Any:
-        return values.to(_DTYPES[dtype])
-
-    def where(self, condition: Any, values: Any, otherwise: float) -> Any:
-        return torch.where(condition, values, otherwise)
-
-    def sort(self, values: Any) -> Any:
-        return values.sort().values
-
-    def sum(self, values: Any) -> float:
-        return float(values.sum())
-
-    def rank(self, ordered: Any, edges: NDArray[Any]) -> NDArray[np.int64]:
-        ranks = torch.searchsorted(ordered, torch.as_tensor(edges, device=ordered.device))
-        return np.asarray(ranks.cpu(), np.int64)
-
-    def take(self, values: Any, positions: NDArray[np.int64]) -> NDArray[np.float64]:
-        return np.asarray(values[torch.as_tensor(positions, device=values.device)].cpu().double())
+        return tally.merge([host_piece(p.float().numpy()).tally(grid) for p in self._flat.split(STRETCH)])
 
 
 ADAPTER = TorchAdapter()

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tb_layerview._measuring.dispatch import adapter_of
-
 SATURATED_SHARE = 0.95
 """A unit is saturated if this share of its outputs is; it is dead only if all of them are."""
 
@@ -43,52 +41,92 @@ class Units(NamedTuple):
     saturated: float = math.nan
 
 
+class Axis(NamedTuple):
+    """Where the units lie in an output that is read as `[-1, length, inner]`."""
+
+    function: str
+    length: int
+    inner: int
+    first: int
+    total: int
+    """A shard holds the units from `first` on, of the layer's `total`."""
+    whole: bool
+    """Whether this is a whole output, and not one shard of several."""
+
+
 class Counts(NamedTuple):
     """For each unit, how many of its `seen` outputs were off or flat; None where it cannot be."""
 
-    units: int
-    seen: int
+    seen: NDArray[np.int64]
     off: NDArray[np.int64] | None
     flat: NDArray[np.int64] | None
+    whole: bool
 
 
-def judge(outputs: Sequence[Any], function: str | None, axis: int = -1) -> Units:
-    """`outputs` are a layer's calls in one batch; its units or channels lie along `axis`."""
-    return verdict([counts for output in outputs if (counts := count(output, function, axis))])
+def can_judge(function: str | None) -> bool:
+    return function in _DEAD or function in _SATURATED
 
 
-def count(output: Any, function: str | None, axis: int) -> Counts | None:
-    off, flat = _DEAD.get(function or ""), _SATURATED.get(function or "")
-    if not off and not flat:
-        return None
-    x = adapter_of(output).native(output)
-    if len(x.shape) < 2 or not math.prod(x.shape):
-        return None
-    adapter, units = adapter_of(x), int(x.shape[axis])
-    others = tuple(i for i in range(len(x.shape)) if i != axis % len(x.shape))
-    return Counts(
-        units,
-        math.prod(x.shape) // units,
-        adapter.count_true(_between(x, *off), others) if off else None,
-        adapter.count_true((x <= flat[0]) | (x >= flat[1]), others) if flat else None,
-    )
+def flags(x: Any, function: str) -> list[Any]:
+    """Which outputs are off, and which flat, as far as the function can be. NaN is neither."""
+    found = []
+    if off := _DEAD.get(function):
+        found.append(x <= off[1] if off[0] == -_INF else (x >= off[0]) & (x <= off[1]))
+    if flat := _SATURATED.get(function):
+        found.append((x <= flat[0]) | (x >= flat[1]))
+    return found
 
 
-def _between(x: Any, low: float, high: float) -> Any:
-    return x <= high if low == -_INF else (x >= low) & (x <= high)
+def count(output: NDArray[Any], axis: Axis) -> Counts:
+    # A bound that is rounded to 16 bits would be another bound.
+    wide = output if output.dtype.itemsize >= 4 else output.astype(np.float32)
+    sums = [each.reshape(-1, axis.length, axis.inner).sum((0, 2)) for each in flags(wide, axis.function)]
+    return counts_of(np.concatenate(sums), output.size, axis)
+
+
+def counts_of(sums: NDArray[np.int64], size: int, axis: Axis) -> Counts:
+    """`sums` are each unit's `flags` over `size` outputs, one flag after the other."""
+    rows = np.zeros((1 + len(sums) // axis.length, axis.total), np.int64)
+    own = rows[:, axis.first : axis.first + axis.length]
+    own[0], own[1:] = size // axis.length, sums.reshape(-1, axis.length)
+    off, flat = rows[1] if axis.function in _DEAD else None, rows[-1] if axis.function in _SATURATED else None
+    return Counts(rows[0], off, flat, axis.whole)
+
+
+def summed(calls: Sequence[Counts]) -> list[Counts]:
+    """One for each width."""
+    by_width: dict[int, list[Counts]] = {}
+    for call in calls:
+        by_width.setdefault(len(call.seen), []).append(call)
+    return [
+        Counts(
+            np.sum([call.seen for call in own], axis=0),
+            _sum([call.off for call in own]),
+            _sum([call.flat for call in own]),
+            whole=True,
+        )
+        for own in by_width.values()
+    ]
 
 
 def verdict(calls: Sequence[Counts]) -> Units:
-    if len({call.units for call in calls}) > 1:
+    calls = [call for call in calls if call.seen.any()]
+    layers = summed(calls)
+    if len(layers) > 1:
         # One activation module serves layers of several widths, so each call has its own units.
-        return Units(*np.sum([verdict([call]) for call in calls], axis=0).tolist())
-    if not calls:
-        return Units()
-    seen = sum(call.seen for call in calls)
-    off = [call.off for call in calls if call.off is not None]
-    flat = [call.flat for call in calls if call.flat is not None]
+        layers = [call for call in calls if call.whole] + summed([call for call in calls if not call.whole])
+    return Units(*np.sum([_judged(layer) for layer in layers], axis=0).tolist()) if layers else Units()
+
+
+def _sum(counts: Sequence[NDArray[np.int64] | None]) -> NDArray[np.int64] | None:
+    present = [each for each in counts if each is not None]
+    return np.sum(present, axis=0) if present else None
+
+
+def _judged(layer: Counts) -> Units:
+    here = layer.seen > 0  # The others lie with other workers.
     return Units(
-        calls[0].units,
-        int(np.sum(np.sum(off, axis=0) == seen)) if off else math.nan,
-        int(np.sum(np.sum(flat, axis=0) >= SATURATED_SHARE * seen)) if flat else math.nan,
+        int(here.sum()),
+        math.nan if layer.off is None else int(np.sum(here & (layer.off == layer.seen))),
+        math.nan if layer.flat is None else int(np.sum(here & (layer.flat >= SATURATED_SHARE * layer.seen))),
     )

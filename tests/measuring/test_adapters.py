@@ -1,7 +1,6 @@
 """One suite for every array library, on the host and by the path that accelerators take."""
 
 import jax
-import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,9 +8,9 @@ import tensorflow as tf
 import torch
 
 import tb_layerview as lv
-from tb_layerview._core.histogram import histogram_of
-from tb_layerview._measuring import device, units
-from tb_layerview._measuring.dispatch import adapter_of, pieces_of
+from tb_layerview._measuring import pooling, reduction
+from tests.measuring.checks import guard
+from tests.measuring.places import PLACES, converter
 from tests.reference import assert_matches
 
 pytestmark = pytest.mark.slow
@@ -49,25 +48,10 @@ CASES = {
 }
 
 
-def to_torch(array):
-    if array.dtype.type.__module__ == "ml_dtypes":
-        return torch.tensor(array.astype(np.float32)).to(getattr(torch, array.dtype.name))
-    return torch.tensor(array, requires_grad=array.dtype.kind == "f")
-
-
-LIBRARIES = {"numpy": np.array, "tensorflow": tf.constant, "jax": jnp.asarray, "torch": to_torch}
-PLACES = [("numpy", "host"), *((name, place) for name in list(LIBRARIES)[1:] for place in ("host", "device"))]
-
-
 @pytest.fixture(params=PLACES, ids="-".join)
 def convert(request, monkeypatch):
-    library, place = request.param
-    convert = LIBRARIES[library]
-    if place == "device":
-        monkeypatch.setattr(type(adapter_of(convert(NORMAL))), "on_host", lambda self, value: False)
-        monkeypatch.setattr(device, "CHUNK", N // 2)
-    assert isinstance(pieces_of(convert(NORMAL))[0], device.DevicePiece) == (place == "device")
-    return convert
+    monkeypatch.setattr(reduction, "CHUNK", N // 2)
+    return converter(*request.param, monkeypatch)
 
 
 def log(log_dir, tensors):
@@ -104,8 +88,9 @@ def test_scalars_of_any_type_are_their_values(tmp_path, convert):
 
 def test_units_are_judged_alike(convert):
     output = np.maximum(NORMAL.reshape(-1, 5, 4), 0) * np.array([0, 1, 1, 1], np.float32)
-    assert units.judge([convert(output)], "relu")[:2] == (4, 1)
-    assert units.judge([convert(output)], "relu", axis=1)[:2] == (5, 0)
+    calls = {str(axis): [pooling.measure(convert(output), "relu", axis)] for axis in (-1, 1)}
+    found = pooling.pooled(calls, guard()).values()
+    assert [(each.statistics.units, each.statistics.dead) for each in found] == [(4, 1), (5, 0)]
 
 
 @pytest.mark.parametrize("make", [np.array, torch.tensor, tf.Variable])

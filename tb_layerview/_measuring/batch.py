@@ -1,0 +1,166 @@
+"""Histograms of many tensors together: side by side on the host, and with few waits on a device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from tb_layerview._core import histogram, tally
+from tb_layerview._core.grid import Grid
+from tb_layerview._core.guard import Guard
+from tb_layerview._core.histogram import Histogram
+from tb_layerview._core.parallel import in_parallel
+from tb_layerview._core.pieces import STRETCH, Piece
+from tb_layerview._measuring import device, drift, parts, summaries, units
+from tb_layerview._measuring.device import Request
+from tb_layerview._measuring.parts import Part, Reading
+from tb_layerview._measuring.summaries import Summary
+
+_SIDE_BY_SIDE = range(2**15, STRETCH + 1)
+"""Sizes at which threads take a host tensor each. Smaller ones hold the GIL; larger ones are split."""
+MOST_WAITING = 2**23
+"""Elements that are kept alive only in order to be measured with others."""
+
+Source = Part | Request | Reading
+"""Some of a tensor's elements: as they are, being reduced, or already on the host."""
+
+
+class _OnHost(NamedTuple):
+    pieces: Sequence[Piece]
+    statistics: dict[str, float]
+
+    def histogram(self) -> Histogram:
+        return _described(histogram.histogram_of(self.pieces), self.statistics)
+
+
+@dataclass
+class _Pending:
+    sources: list[Request | Reading]
+    held: dict[int, Part]
+    """By their place among the sources: the parts that a device can count again, on a common grid."""
+    size: int
+    grid: Grid | None = None
+    statistics: dict[str, float] = field(default_factory=dict)
+
+
+class Batch:
+    def __init__(self, guard: Guard, failure: str, origins: drift.Origins | None = None) -> None:
+        """With `origins`, each tensor's drift from them is measured too."""
+        self._guard, self._failure, self._origins = guard, failure, origins
+        self._found: dict[str, Histogram | None] = {}
+        self._on_host: dict[str, _OnHost] = {}
+        self._pending: dict[str, _Pending] = {}
+        self._unlaunched: list[Request] = []
+        self._host_size = self._temporary_size = self._held_size = 0
+
+    def add(self, path: str, sources: Sequence[Source], *, temporary: bool = False) -> None:
+        """One histogram for all of `sources`. If they are `temporary`, few such are kept alive at a time."""
+        own = [source for source in sources if isinstance(source, Part)]
+        size = sum(part.size for part in own)
+        if self._origins:
+            sources = parts.spanned(own, 0, size)
+        started = [start(source) if isinstance(source, Part) else source for source in sources]
+        self._found[path] = None
+        readings = [source for source in started if isinstance(source, Reading) and not source.summary]
+        if len(readings) == len(started):
+            self._measure_on_host(path, readings, size)
+            return
+        held = {i: s for i, s in enumerate(sources) if isinstance(s, Part) and device.layout_of(s)}
+        self._pending[path] = pending = _Pending(started, held if len(sources) > 1 else {}, size)
+        if temporary:
+            self._unlaunched += requests_of(started)
+            self._temporary_size += size
+            self._held_size += size if pending.held else 0
+            if self._held_size >= 8 * MOST_WAITING:
+                self._finish_pending()
+            elif self._temporary_size >= MOST_WAITING:
+                device.launch(self._unlaunched)
+                self._unlaunched, self._temporary_size = [], 0
+
+    def histograms(self) -> dict[str, Histogram]:
+        self._finish_pending()
+        self._finish_on_host()
+        return {path: found for path, found in self._found.items() if found}
+
+    def _statistics(self, path: str, readings: Sequence[Reading], size: int) -> dict[str, float]:
+        counts = [reading.counts for reading in readings if reading.counts]
+        statistics = units.verdict(counts)._asdict() if counts else {}
+        if self._origins:
+            samples = [reading.drift_sample for reading in readings if reading.drift_sample is not None]
+            statistics["drift"] = self._origins.distance(path, np.concatenate([np.empty(0), *samples]), size)
+        return statistics
+
+    def _measure_on_host(self, path: str, readings: Sequence[Reading], size: int) -> None:
+        tensor = _OnHost(pieces_of(readings), self._statistics(path, readings, size))
+        if size in _SIDE_BY_SIDE:
+            self._on_host[path] = tensor
+            self._host_size += size
+            if self._host_size >= MOST_WAITING:
+                self._finish_on_host()
+        else:
+            self._found[path] = tensor.histogram()
+
+    def _finish_on_host(self) -> None:
+        waiting, self._on_host, self._host_size = self._on_host, {}, 0
+        with self._guard(self._failure):
+            self._found.update(zip(waiting, in_parallel(_OnHost.histogram, [*waiting.values()]), strict=True))
+
+    def _finish_pending(self) -> None:
+        pending, self._pending = self._pending, {}
+        self._unlaunched, self._temporary_size, self._held_size = [], 0, 0
+        # The second round is for tensors in several parts, whose common grid needs the first.
+        while pending:
+            device.fetch([request for tensor in pending.values() for request in requests_of(tensor.sources)])
+            again = {}
+            for path, tensor in pending.items():
+                with self._guard(self._failure, path):
+                    if not self._finish(path, tensor):
+                        again[path] = tensor
+            pending = again
+
+    def _finish(self, path: str, tensor: _Pending) -> bool:
+        """False if some parts are to be counted again."""
+        readings = readings_of(tensor.sources)
+        counted = {i: reading.summary for i, reading in enumerate(readings) if reading.summary}
+        if not counted:
+            self._measure_on_host(path, readings, tensor.size)
+            return True
+        pieces = pieces_of(readings)
+        if tensor.grid is None:
+            tensor.statistics = self._statistics(path, readings, tensor.size)
+            on_host = [Summary(*histogram.planned_tally(pieces))] if pieces else []
+            grid = tensor.grid = summaries.common_grid([*counted.values(), *on_host])
+            again = {
+                i: Request(p, grid) for i, p in tensor.held.items() if not summaries.fits(counted[i], grid)
+            }
+            if again:
+                tensor.sources = [again.get(i, reading) for i, reading in enumerate(readings)]
+                return False
+        tallies = [summaries.on_grid(summary, tensor.grid) for summary in counted.values()]
+        tallies += [histogram.tally_pieces(pieces, tensor.grid)] if pieces else []
+        self._found[path] = _described(histogram.finish(tally.merge(tallies), tensor.grid), tensor.statistics)
+        return True
+
+
+def start(part: Part) -> Request | Reading:
+    return Request(part) if part.operations else parts.read(part)
+
+
+def requests_of(sources: Sequence[Source]) -> list[Request]:
+    return [source for source in sources if isinstance(source, Request)]
+
+
+def readings_of(sources: Sequence[Request | Reading]) -> list[Reading]:
+    """Once the requests among them are fetched."""
+    return [source.reading() if isinstance(source, Request) else source for source in sources]
+
+
+def pieces_of(readings: Sequence[Reading]) -> list[Piece]:
+    return [piece for reading in readings for piece in reading.pieces]
+
+
+def _described(found: Histogram, statistics: dict[str, float]) -> Histogram:
+    return histogram.with_statistics(found, **statistics) if statistics else found
