@@ -100,7 +100,8 @@ def defaults(make, batch, directory, seconds):
         f"a step takes {1000 * lap_seconds(plain)[0] / LAP:.1f} ms; "
         f"ours / plain {spread(lap_seconds(ours) / lap_seconds(plain))}; "
         f"the first {LAP} steps, with compiles, {ours.ends[1]:.1f} s against {plain.ends[1]:.1f} s; "
-        f"{len(run.statistic('drift'))} snapshots; the tab shows {log_of(run).marks_of(marks.Cost)[-1].share:.1%}"
+        f"{len(run.statistic('drift'))} snapshots; "
+        f"the tab shows {log_of(run).marks_of(marks.Cost)[-1].share:.1%}"
     )
 
 

@@ -118,8 +118,8 @@ def defaults(make, directory, seconds):
     run = lv.read_run(f"{directory}/ours")
     return (
         f"a step takes {1000 * plain[0]:.0f} ms; watched / plain {spread(ours / plain)}; without snapshots "
-        f"{spread(checks / plain)}; weights at steps {run.statistic('drift').steps.tolist()[:12]}; the tab shows "
-        f"{log_of(run).marks_of(marks.Cost)[-1].share:.1%}"
+        f"{spread(checks / plain)}; weights at steps {run.statistic('drift').steps.tolist()[:12]}; "
+        f"the tab shows {log_of(run).marks_of(marks.Cost)[-1].share:.1%}"
     )
 
 

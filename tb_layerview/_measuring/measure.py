@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from tb_layerview._core.guard import Guard
 from tb_layerview._core.histogram import Histogram
+from tb_layerview._core.kinds import UPDATES
 from tb_layerview._measuring import drift, merging, parts
 from tb_layerview._measuring.batch import Batch
 from tb_layerview._measuring.dispatch import is_spread, unwrap
@@ -40,27 +41,13 @@ class Measurements:
         value = unwrap(value)
         size = 0 if is_spread(value) else size
         # The other kinds are the model's own tensors, which cost nothing to hold.
-        temporary = self._kind == "updates"
+        temporary = self._kind == UPDATES
         self._add(path, value, lambda: parts.of_tensor(value, size, scale), temporary=temporary)
 
     def add_difference(self, path: str, after: Any, before: Any) -> None:
         """The update `after - before`, in float32 for 16-bit types. `before` may be overwritten."""
         after, before = unwrap(after), unwrap(before)
         self._add(path, after, lambda: parts.of_difference(after, before), temporary=False)
-
-    def add_outputs(
-        self,
-        path: str,
-        outputs: Sequence[Any],
-        function: str | None,
-        axis: int = -1,
-        masks: Sequence[Any] | None = None,
-    ) -> None:
-        """One histogram for all of a layer's calls in a batch, without the masked positions."""
-        calls = zip(outputs, masks or [None] * len(outputs), strict=True)
-        self._batch.add(
-            path, [part for x, mask in calls for part in parts.of_output(x, function, axis, mask)]
-        )
 
     def histograms(self) -> dict[str, Histogram]:
         """Every worker of a group must call this."""

@@ -5,6 +5,7 @@ import numpy as np
 import tb_layerview as lv
 from tb_layerview._core.tree import Node
 from tb_layerview._recorder import active
+from tests.outputs import record_outputs
 
 LAYERS = ("stem", "block/first", "block/second", "head")
 STEPS, EVERY, WIDTH = 100, 10, 16
@@ -58,8 +59,9 @@ def write(
                         recorder.log_tensors({f"{layer}/kernel": value}, kind=kind, step=step)
                 output = np.tanh(output) if functions.get(layer) == "tanh" else np.maximum(output, 0)
                 if (output := change("activations", layer, step, output)) is not None:
-                    with session.tensors.measuring("activations", step) as activations:
-                        activations.add_outputs(layer, [output], functions.get(layer) if declared else None)
+                    record_outputs(
+                        session, {layer: (output, functions.get(layer) if declared else None)}, step
+                    )
         for mark in marks:
             session.writer.mark(mark)
     return lv.read_run(log_dir)

@@ -8,9 +8,11 @@ import tensorflow as tf
 import torch
 
 import tb_layerview as lv
+from tb_layerview._core.histogram import histogram_of
 from tb_layerview._measuring import pooling, reduction
+from tb_layerview._measuring.dispatch import adapter_of
 from tests.measuring.checks import guard
-from tests.measuring.places import PLACES, converter
+from tests.measuring.places import PLACES, converter, to_torch
 from tests.reference import assert_matches
 
 pytestmark = pytest.mark.slow
@@ -108,7 +110,7 @@ def test_the_kernel_reads_subnormals_on_a_thread_that_flushes_them_and_leaves_it
     array = NORMAL * np.float32(1e-41)
     assert torch.set_flush_denormal(True)
     try:
-        found = histogram_of(pieces_of(array))
+        found = histogram_of(adapter_of(array).pieces(array))
         assert not (array * 2).any()
     finally:
         torch.set_flush_denormal(False)
@@ -131,7 +133,7 @@ def test_sparse_tensors_count_as_their_dense_equivalent(tmp_path):
 def test_torchs_bfloat16_is_read_in_place(tmp_path, monkeypatch, failure):
     monkeypatch.setattr("tb_layerview._measuring.kernel.FAILURE", failure)
     tensor = to_torch(CASES["bfloat16"]).reshape(100, -1).T
-    (piece,) = pieces_of(tensor)
+    (piece,) = adapter_of(tensor).pieces(tensor.detach())
     assert piece.array.ctypes.data == tensor.data_ptr()
     assert_matches(log(tmp_path, {"x": tensor}).histograms("x"), 0, CASES["bfloat16"])
 

@@ -6,6 +6,7 @@ import tb_layerview as lv
 from tb_layerview._core import marks
 from tb_layerview._core.tree import Node
 from tb_layerview._recorder import active
+from tests.outputs import record_outputs
 
 STEPS, EPOCH, SNAPSHOT, WIDTH = 200, 40, 8, 16
 SPIKE, SKIPPED, BROKEN, GAP, RESUME = 130, 60, 176, (90, 100), 100
@@ -86,9 +87,8 @@ def train(log_dir, rate=0.1, first_number=0, eventful=False):
                 recorder.log_tensors({**_by_path(paths, weights), "embed/table": table}, step=step)
                 recorder.log_tensors(_by_path(paths, gradients), kind="gradients", step=step)
                 recorder.log_tensors(_by_path(paths, updates), kind="updates", step=step)
-                with session.tensors.measuring("activations", step) as activations:
-                    for path, output in zip(paths[:-1], outputs[1:], strict=False):
-                        activations.add_outputs(path, [output], "relu")
+                hidden = zip(paths[:-1], outputs[1:], strict=False)
+                record_outputs(session, {path: (output, "relu") for path, output in hidden}, step)
             if step % EPOCH == 0:
                 held_out = np.random.default_rng(1).normal(size=(6, 32, WIDTH))
                 scores = [np.mean((_forward(weights, x)[-1] - x @ target) ** 2) for x in held_out]
