@@ -56,12 +56,12 @@ def inspect(command: str) -> Installation | None:
         probe = subprocess.run(
             [python, "-c", _PROBE], capture_output=True, text=True, errors="replace", timeout=_PATIENCE
         )
-        facts = json.loads(next((line for line in probe.stdout.splitlines() if line.startswith("{")), ""))
+        found = json.loads(next((line for line in probe.stdout.splitlines() if line.startswith("{")), ""))
     except (OSError, ValueError, subprocess.TimeoutExpired):
         return None
     last_words = probe.stderr.strip().rpartition("\n")[2] or f"exit status {probe.returncode}"
     failure = last_words if probe.returncode else None
-    return Installation(python, facts["tensorboard"], facts["plugin"], tuple(facts["modules"]), failure)
+    return Installation(python, found["tensorboard"], found["plugin"], tuple(found["modules"]), failure)
 
 
 def _interpreter(command: Path) -> str | None:

@@ -21,7 +21,7 @@ PEAKS = "peaks"
 DRAWS = "draws"
 DIAGNOSTICS = "diagnostics"
 CLAIM_TAG = "companion/0"
-"""An empty record whose metadata says which standard directories belong to the run."""
+"""An empty record whose metadata says which stock directories belong to the run."""
 
 SHARD_SIZE = 50
 PAGE_BYTES = 2 * 2**20
@@ -31,7 +31,7 @@ _SEGMENT = re.compile(r"([0-9]{1,9})-([0-9a-f]{6})(?:\.([0-9]{1,9})-([0-9a-f]{6}
 
 
 CLAIMED_SPLITS = ("train", "validation", "test")
-"""A claim covers these directories. Any other standard directory holds a claim of its own."""
+"""A claim covers these directories. Any other stock directory holds a claim of its own."""
 ASIDE = " (layerview)"
 """Follows the split in a directory's name while a stock callback writes to the usual one."""
 

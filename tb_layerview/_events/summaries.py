@@ -1,4 +1,4 @@
-"""Standard summaries, for TensorBoard's own tabs."""
+"""Stock summaries, for TensorBoard's own tabs."""
 
 from __future__ import annotations
 

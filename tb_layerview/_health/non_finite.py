@@ -12,9 +12,11 @@ from tb_layerview._health.finding import ERROR, Finding
 from tb_layerview._runs.log import RunLog
 
 _ADVICE = {
+    "input": "No layer is at fault. Check how that batch was loaded and scaled.",
     "forward": "Check that layer's inputs, and look in it for a log, root, exp or division without a bound.",
     "loss": "Check that batch's labels, and compute the loss from logits.",
     "backward": "Look near that layer for a root, norm or `where` whose derivative is undefined at zero.",
+    "update": "The gradients were finite. Check the rate, and that the optimizer's epsilon is not zero.",
     "unknown": "Try a lower learning rate or gradient clipping, and check the data for NaN.",
 }
 

@@ -74,7 +74,7 @@ class StockDirectories:
     def events(
         self, split: str, frames: Callable[[], bytes], size: int = 1024, rank: Rank = Rank.SCALAR
     ) -> None:
-        """`frames` makes framed standard events, on the writer's thread."""
+        """`frames` makes framed stock events, on the writer's thread."""
         directory = self.directory(split)
         if split not in metadata.CLAIMED_SPLITS and directory not in self._marked:
             self._marked.add(directory)

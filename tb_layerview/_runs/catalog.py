@@ -65,7 +65,7 @@ class Catalog:
             return run.log
 
     def pictures(self, name: str) -> Pictures | None:
-        """As of the last listing. None for a run without standard directories, and without a server."""
+        """As of the last listing. None for a run without stock directories, and without a server."""
         place, source = self._places.get(name), self.source.stock
         if place is None or not isinstance(source, StockProvider):
             return None
@@ -100,7 +100,7 @@ class Catalog:
             return others
         loaded = source.stock.loaded([place.directories[0] for place in beside])
         self._claims = source.claimed_suffixes()
-        # Until a run's own records are in, its standard directories would pass for a stock log.
+        # Until a run's own records are in, its stock directories would pass for a stock log.
         undecided = set() if loaded else {place.log_dir for place in beside}
         return [
             d for d in layout.unclaimed(others, self._claims) if (paths.parent(d) or ".") not in undecided

@@ -47,7 +47,7 @@ def find_runs(directories: Iterable[str]) -> dict[str, Place]:
 
 
 def unclaimed(directories: Iterable[str], suffixes: Mapping[str, str]) -> list[str]:
-    """Leaves out the standard directories of our runs. `suffixes` is as `Source.claimed_suffixes`."""
+    """Leaves out the stock directories of our runs. `suffixes` is as `Source.claimed_suffixes`."""
     claimed = set(suffixes)
     for segment in filter(segment_name, suffixes):
         parent = paths.parent(paths.parent(segment))

@@ -1,4 +1,4 @@
-"""The pictures of a run's weights. They are standard image summaries, of which TensorBoard keeps a sample."""
+"""The pictures of a run's weights. They are stock image summaries, of which TensorBoard keeps a sample."""
 
 from __future__ import annotations
 

@@ -29,7 +29,7 @@ class Source(Protocol):
         """What is known to be wrong with a directory's files."""
 
     def claimed_suffixes(self) -> dict[str, str]:
-        """For each segment that writes standard summaries, the suffix of their directories.
+        """For each segment that writes stock summaries, the suffix of their directories.
 
         A directory that is no segment is listed if it says itself that it belongs to a run.
         """

@@ -71,8 +71,8 @@ def difference(frame: Frame, have: str) -> dict[str, Any]:
     parts = have.split(".")
     valid = len(parts) == 4 and all(part.isdecimal() and len(part) < 12 for part in parts)
     old_meta, old_rows, *old_sums = map(int, parts) if valid else (-1, 0, -1, -1)
-    settled = zip((old_rows - 1, old_rows), old_sums, strict=True)
-    kept = max((n for n, old in settled if 0 < n <= rows and _rows_checksum(columns, n) == old), default=0)
+    candidates = zip((old_rows - 1, old_rows), old_sums, strict=True)
+    kept = max((n for n, old in candidates if 0 < n <= rows and _rows_checksum(columns, n) == old), default=0)
     answer = {"token": token, "rows": rows, "kept": kept}
     return {
         **answer,

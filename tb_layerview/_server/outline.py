@@ -40,7 +40,7 @@ def revision(log: RunLog) -> str:
     return _revisions.setdefault(log, secrets.token_hex(6))
 
 
-def pulse(query: Query) -> Frame:
+def progress(query: Query) -> Frame:
     """The little that the tab polls for."""
     log = query.log
     firsts = [int(points.steps[0]) for key in log.scalar_keys if len(points := log.scalars(key))]

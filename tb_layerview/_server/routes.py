@@ -41,7 +41,7 @@ PUBLIC: dict[str, Callable[[Query], object]] = {
 """Supported for good. Each returns what `frames.plain` can turn into JSON."""
 
 TAB: dict[str, Callable[[Query], Frame]] = {
-    "pulse": outline.pulse,
+    "progress": outline.progress,
     "layout": outline.layout,
     "marks": outline.marks,
     "spike": outline.spike,

@@ -53,7 +53,7 @@ class Start:
     message: str | None = None
     """The line to log, when `log_dir` was in use."""
     suffix: str | None = None
-    """Of the standard directories of the run that is continued."""
+    """Of the stock directories of the run that is continued."""
     origins: dict[str, NDArray[Any]] = field(default_factory=dict)
     supersedes: bool = True
     """False for a segment that only evaluates: the training after its step still stands."""

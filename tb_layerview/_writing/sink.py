@@ -34,19 +34,19 @@ class Sink:
         self.progress()
 
     def claim(self, suffix: str) -> None:
-        """Declares the standard directories with this suffix part of the run."""
+        """Declares the stock directories with this suffix part of the run."""
         self._claim = records.frame_claim(suffix)
         self._segment.pending += self._claim
 
     def events(self, directory: Location, frames: bytes) -> None:
-        """Adds standard events to a directory that stock tabs read."""
+        """Adds stock events to a directory that stock tabs read."""
         if directory not in self._directories:
             self._directories[directory] = EventFile(directory)
         self._directories[directory].pending += frames
         self.progress()
 
     def file(self, location: Location, data: bytes) -> None:
-        """Files are written in the order of their latest content, and before standard events."""
+        """Files are written in the order of their latest content, and before stock events."""
         self._files.pop(location, None)
         self._files[location] = data
         self.progress()

@@ -1,4 +1,4 @@
-"""Passes the user's own `tf.summary` calls on to the run's standard directories."""
+"""Passes the user's own `tf.summary` calls on to the run's stock directories."""
 
 from __future__ import annotations
 

@@ -11,8 +11,8 @@ const POLL_MS = 2000;
 
 /** @typedef {import("./api.js").Frame} Frame */
 /** @typedef {import("./model/run.js").Run} Run */
-/** Until a run has `settled`, its three answers were asked for at once, and may be older than its pulse.
- * @type {Map<string, {pulse: Frame, layout: Frame, marks: Frame, run: Run, settled: boolean}>} */
+/** Until a run is `confirmed`, its three answers were asked for at once, and may be older than its progress.
+ * @type {Map<string, {progress: Frame, layout: Frame, marks: Frame, run: Run, confirmed: boolean}>} */
 const known = new Map();
 let busy = false;
 let again = false;
@@ -64,13 +64,13 @@ async function readSelected() {
 /** @param {string} name */
 async function readRun(name) {
   const old = known.get(name);
-  const get = (/** @type {"pulse" | "layout" | "marks"} */ route) =>
+  const get = (/** @type {"progress" | "layout" | "marks"} */ route) =>
     /** @type {Promise<Frame>} */ (ask(route, { run: name }, old?.[route]));
-  const asked = get("pulse");
-  if (old?.settled && (await asked) === old.pulse) return old.run;
-  const [pulse, layout, marks] = await Promise.all([asked, get("layout"), get("marks")]);
-  const unchanged = pulse === old?.pulse && layout === old.layout && marks === old.marks;
-  const run = unchanged ? old.run : buildRun(name, pulse, layout, marks);
-  known.set(name, { pulse, layout, marks, run, settled: !!old?.settled || pulse === old?.pulse });
+  const asked = get("progress");
+  if (old?.confirmed && (await asked) === old.progress) return old.run;
+  const [progress, layout, marks] = await Promise.all([asked, get("layout"), get("marks")]);
+  const unchanged = progress === old?.progress && layout === old.layout && marks === old.marks;
+  const run = unchanged ? old.run : buildRun(name, progress, layout, marks);
+  known.set(name, { progress, layout, marks, run, confirmed: !!old?.confirmed || progress === old?.progress });
   return run;
 }

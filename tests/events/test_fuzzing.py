@@ -23,6 +23,7 @@ from tb_layerview._core.series import ScalarKey, Series
 from tb_layerview._events import framing, metadata, payload, records, scalars
 from tb_layerview._runs import derived
 from tests.events import fixture_log
+from tests.training import test_gradient_peaks
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -37,6 +38,7 @@ def sound(tmp_path_factory):
     directory = tmp_path_factory.mktemp("sound")
     fixture_log.write_first_segment(directory)
     fixture_log.write_draws(directory / "draws")
+    test_gradient_peaks.record(directory / "peaks", np.ones((3, 3)))
     data = b"".join(file.read_bytes() for file in sorted(directory.rglob("*tfevents*")))
     found = filter(None, (records.parse(frame.data) for frame in framing.scan(io.BytesIO(data))))
     pairs = [records.Record(metadata.stream_of(r.tag), r.data) for r in found if r.tag != metadata.CLAIM_TAG]

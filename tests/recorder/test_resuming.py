@@ -57,6 +57,13 @@ def test_going_back_further_supersedes_every_segment_in_between(tmp_path):
         assert rec.step == 3
 
 
+def test_always_goes_back_to_where_a_restored_loop_starts(tmp_path):
+    train(tmp_path, 6, 1)
+    with lv.Recorder(tmp_path, resume="always") as rec:
+        rec.log_scalars({"loss": 2}, step=4)
+    assert lv.read_run(tmp_path).scalars("loss").values.tolist() == [1, 1, 1, 2]
+
+
 def test_a_loop_that_logs_its_resumed_step_again_leaves_one_point_there(tmp_path):
     train(tmp_path, 3, 1)
     with lv.Recorder(tmp_path, resume="always") as rec:

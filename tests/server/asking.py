@@ -25,4 +25,4 @@ def ask(board, route, **question):
 
 def wait_until_loaded(board, last_steps):
     for name, last in last_steps.items():
-        eventually(lambda n=name, s=last: ask(board, "pulse", run=n).get("meta", {}).get("last") == s)
+        eventually(lambda n=name, s=last: ask(board, "progress", run=n).get("meta", {}).get("last") == s)

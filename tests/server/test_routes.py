@@ -162,8 +162,8 @@ def test_magnitudes_are_those_of_the_tensor(board):
         ("histograms", {"run": "base", "path": "decoder"}, 404, "'decoder'"),
         ("histograms", {"run": "base", "kind": "grads"}, 400, "'gradients'"),
         ("histogram", {}, 404, "Nearest: 'histograms'"),
-        ("_tab/pulse", {"q": "{"}, 400, "JSON list"),
-        ("_tab/pulse", {"q": json.dumps([{}] * (MAX_BATCH + 1))}, 400, f"limit is {MAX_BATCH}"),
+        ("_tab/progress", {"q": "{"}, 400, "JSON list"),
+        ("_tab/progress", {"q": json.dumps([{}] * (MAX_BATCH + 1))}, 400, f"limit is {MAX_BATCH}"),
         ("layers", {"run": "x" * MAX_QUERY_BYTES}, 414, f"limit is {MAX_QUERY_BYTES:,}"),
     ],
 )

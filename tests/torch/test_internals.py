@@ -33,6 +33,30 @@ def test_the_compiled_wrapper_comes_off():
     assert _internals.uncompiled(torch.compile(module, backend="eager")) is module
 
 
+def test_autograd_nodes_are_known_by_their_numbers():
+    seen, y = [], torch.ones(1, requires_grad=True).sqrt()
+    made = _internals.newest_node()
+    y.grad_fn.register_prehook(lambda gradients: seen.append(_internals.running_node()))
+    (2 * y).sum().backward()
+    assert (seen, _internals.running_node()) == ([(made, "SqrtBackward0")], None)
+
+
+def test_changes_in_place_are_noticed():
+    x, y = torch.ones(1), torch.ones(1)
+    (written,) = _internals.written_arguments(torch.ops.aten.add_.Tensor, (x, y), {})
+    x += y
+    assert (written is x, _internals.version(x), _internals.version(y)) == (True, 1, 0)
+
+
+@pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_])
+def test_clipping_is_heard_of_before_it_happens(clip):
+    weight, seen = nn.Parameter(torch.ones(1)), []
+    weight.grad = torch.tensor([3.0])
+    with _internals.CLIPPING.listening(lambda gradients: seen.extend(map(float, gradients))):
+        clip([weight], 1.0)
+    assert (seen, float(weight.grad)) == ([3], pytest.approx(1))
+
+
 def test_norms_are_euclidean():
     assert [
         float(n) for n in _internals.norms([torch.tensor([3.0, 4]), torch.ones(2, 2)], torch.float32)

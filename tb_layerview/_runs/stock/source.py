@@ -10,7 +10,7 @@ from tb_layerview._events.stock import Point
 
 
 class StockSource(Protocol):
-    """The standard summaries of a logdir. `plugin` is `SCALARS` or `HISTOGRAMS`."""
+    """The stock summaries of a logdir. `plugin` is `SCALARS` or `HISTOGRAMS`."""
 
     def foreign(self, directories: Sequence[str]) -> list[str]:
         """Those that may hold another writer's log, as far as can be told without reading them."""

@@ -1,4 +1,4 @@
-// A run as the tab knows it, from the answers of `_tab/pulse`, `_tab/layout` and `_tab/marks`.
+// A run as the tab knows it, from the answers of `_tab/progress`, `_tab/layout` and `_tab/marks`.
 
 import { whole } from "./format.js";
 
@@ -38,8 +38,8 @@ import { whole } from "./format.js";
 
 /** @typedef {import("../api.js").Frame} Frame */
 
-/** @param {string} name @param {Frame} pulse @param {Frame} layout @param {Frame} marks @returns {Run} */
-export function buildRun(name, pulse, layout, marks) {
+/** @param {string} name @param {Frame} progress @param {Frame} layout @param {Frame} marks @returns {Run} */
+export function buildRun(name, progress, layout, marks) {
   /** @type {Map<string, any[]>} */
   const byType = new Map();
   for (const mark of marks.columns.marks) {
@@ -47,7 +47,7 @@ export function buildRun(name, pulse, layout, marks) {
     byType.get(mark.type)?.push(mark);
   }
   return {
-    ...pulse.meta,
+    ...progress.meta,
     name,
     layout: layout.meta,
     notes: marks.meta.notes,

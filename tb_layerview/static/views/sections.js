@@ -180,7 +180,7 @@ function cellsOf(layer, kinds, matching) {
 
 /** @param {ModelNode} layer */
 function heading(layer) {
-  const facts = [
+  const details = [
     layer.type,
     !["linear", layer.type?.toLowerCase()].includes(layer.activation) && layer.activation,
     !!layer.params && counted(layer.params, "param"),
@@ -193,7 +193,7 @@ function heading(layer) {
     "div",
     { class: "heading" },
     title,
-    h("span", { class: "muted" }, facts.filter(Boolean).join(" · ")),
+    h("span", { class: "muted" }, details.filter(Boolean).join(" · ")),
   );
 }
 
