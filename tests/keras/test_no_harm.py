@@ -68,6 +68,8 @@ def test_a_snapshot_step_that_runs_out_of_memory_before_any_change_falls_back(tm
     assert sum(each.category is lv.LayerViewWarning for each in caught) == 1
     np.testing.assert_allclose(run.scalars("loss").values, [step["loss"] for step in truth], rtol=1e-4)
     np.testing.assert_allclose(model.get_weights()[0], truth[-1]["weights"]["hidden/kernel"], atol=1e-5)
+    assert int(model.optimizer.iterations) == 6
+    assert run.scalars("loss", view="epoch").values == pytest.approx(run.scalars("loss").values.mean())
     assert run.histograms("out", kind="activations").steps.tolist() == [2]
     assert run.histograms("out/bias", kind="updates").steps.tolist() == [2, 4, 6]
 
@@ -85,7 +87,7 @@ def test_moving_statistics_are_never_updated_twice_for_one_batch(tmp_path, mode)
         fit(model, tmp_path, x, y, histogram_freq="2 steps", before=[arm])
     # Either the error was the user's, or the step had changed nothing and training went on.
     updates = int(model.optimizer.iterations)
-    assert updates in (3, 6)
+    assert updates in (3, 4, 6)  # A graph may have counted the step that failed.
     allowed = means[6:] if updates == 6 else means[3:5]
     assert any(np.allclose(norm.moving_mean.numpy(), mean, atol=1e-6) for mean in allowed)
 

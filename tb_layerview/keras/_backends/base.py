@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from keras import ops
@@ -108,7 +108,7 @@ class Backend(abc.ABC):
         """Returns once the step that gave `state` is over and all that it relayed has arrived, or raises."""
 
     @abc.abstractmethod
-    def watch_state(self, model: Any, optimizers: Iterable[Any], state: Any) -> Callable[[], bool]:
+    def watch_state(self, model: Any, optimizers: Collection[Any], state: Any) -> Callable[[], bool]:
         """The result tells, after a step has failed, whether all is still as it is now."""
 
     def is_real_call(self) -> bool:
@@ -144,7 +144,7 @@ class Backend(abc.ABC):
         return ops.stack(list(scalars))
 
 
-def variables_of(model: Any, optimizers: Iterable[Any]) -> list[Any]:
+def variables_of(model: Any, optimizers: Collection[Any]) -> list[Any]:
     """All the state that Keras knows of, random seeds included."""
     return [*model.variables, *model.metrics_variables, *(v for each in optimizers for v in each.variables)]
 

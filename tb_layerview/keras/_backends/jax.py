@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -112,7 +112,7 @@ class Jax(base.Backend):
         jax.block_until_ready(state)
         jax.effects_barrier()
 
-    def watch_state(self, model: Any, optimizers: Iterable[Any], state: Any) -> Callable[[], bool]:
+    def watch_state(self, model: Any, optimizers: Collection[Any], state: Any) -> Callable[[], bool]:
         # A step returns new state, and can only take the old away.
         return lambda: not any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(state))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -114,10 +114,20 @@ class TensorFlow(base.Backend):
             return tensor.flat_values
         return tensor.values if isinstance(tensor, tf.SparseTensor) else tensor
 
-    def watch_state(self, model: Any, optimizers: Iterable[Any], state: Any) -> Callable[[], bool]:
-        values = [variable.value for variable in base.variables_of(model, optimizers)]
+    def watch_state(self, model: Any, optimizers: Collection[Any], state: Any) -> Callable[[], bool]:
+        # A graph advances these without waiting for the forward pass, so they are put back.
+        counters = {id(v): v for v in (*model.metrics_variables, *map(_internals.batch_counter, optimizers))}
+        counts = [] if replicas.are_several(model) else [(v, self.keep(v.value)) for v in counters.values()]
+        values = [v.value for v in base.variables_of(model, optimizers) if not (counts and id(v) in counters)]
         before = list(map(_fingerprint, values))
-        return lambda: all(map(_is_same, before, map(_fingerprint, values)))
+
+        def unchanged() -> bool:
+            same = all(map(_is_same, before, map(_fingerprint, values)))
+            for variable, count in counts if same else ():
+                variable.assign(count)
+            return same
+
+        return unchanged
 
     def finite_flag(self, model: Any, tensor: Any) -> Any:
         if not self.host_calls_work(model):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ class Torch(base.Backend):
     def keep(self, value: Any) -> Any:
         return value.detach().clone()
 
-    def watch_state(self, model: Any, optimizers: Iterable[Any], state: Any) -> Callable[[], bool]:
+    def watch_state(self, model: Any, optimizers: Collection[Any], state: Any) -> Callable[[], bool]:
         tensors = [*(variable.value for variable in base.variables_of(model, optimizers)), *model.buffers()]
         versions, random = list(map(torch_internals.version, tensors)), torch.get_rng_state()
 
