@@ -180,7 +180,7 @@ def main():
     args = parser.parse_args()
     rows = {
         "long": functools.partial(defaults, functools.partial(mlp, 512, 6), 1024 * args.scale),
-        "short": functools.partial(defaults, functools.partial(mlp, 256, 6), 640 * args.scale),
+        "short": functools.partial(defaults, functools.partial(mlp, 256, 6), 1024 * args.scale),
         "mobilenet": functools.partial(defaults, mobilenet, 16 * args.scale),
         "shapes": shapes,
         "small": small,

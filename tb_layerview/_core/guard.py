@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 
 from tb_layerview._core import messages
 from tb_layerview._core.errors import LayerViewWarning
 
 _MOST_TOPICS = 100
-
-
-@dataclass
-class Outcome:
-    error: Exception | None = None
 
 
 def cause_of(error: BaseException) -> str:
@@ -25,16 +18,29 @@ def cause_of(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(lines[:2])[:300]}".rstrip(": .")
 
 
-@contextlib.contextmanager
-def attempt() -> Iterator[Outcome]:
+class Outcome:
+    """A block that keeps its fault. It is entered many times a step, so it is no generator."""
+
+    error: Exception | None = None
+
+    def __init__(self, tell: Callable[[Exception], None] | None = None) -> None:
+        self._tell = tell
+
+    def __enter__(self) -> Outcome:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception) or isinstance(error, LayerViewWarning):
+            return False
+        self.error = error
+        if self._tell:
+            self._tell(error)
+        return True
+
+
+def attempt() -> Outcome:
     """Hands a fault to the caller, which must deal with it. Our own warnings pass as errors."""
-    outcome = Outcome()
-    try:
-        yield outcome
-    except LayerViewWarning:
-        raise
-    except Exception as error:  # noqa: BLE001
-        outcome.error = error
+    return Outcome()
 
 
 class Guard:
@@ -47,15 +53,15 @@ class Guard:
         self.background: threading.Thread | None = None
         """The writer's thread. Its warnings wait for the user's, where filters apply."""
 
-    @contextlib.contextmanager
-    def __call__(self, failure: str, path: str | None = None) -> Iterator[Outcome]:
+    def __call__(self, failure: str, path: str | None = None) -> Outcome:
         """`failure` says what is lost if the block raises, as in "Cannot read the weights"."""
-        with attempt() as outcome:
-            yield outcome
-        if outcome.error is not None:
-            reason = f"{failure}{f' of {path}' if path else ''} ({cause_of(outcome.error)})."
+
+        def tell(error: Exception) -> None:
+            reason = f"{failure}{f' of {path}' if path else ''} ({cause_of(error)})."
             if self.warn(reason, topic=failure):
                 self._note(reason, path)
+
+        return Outcome(tell)
 
     def warn(self, message: str, topic: str | None = None) -> bool:
         """Whether this was the first time. Makes no note."""

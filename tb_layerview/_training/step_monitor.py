@@ -79,7 +79,9 @@ class StepMonitor:
         self._spikes, self._non_finite = Spikes(self._write_spike), FirstNonFinite(notes)
         self._peaks, self._cost = peaks, StepCost(schedule.budget)
         self._report: StepReport | None = None
-        self._read: Read | None = None
+        self._weights: tuple[int, Read] | None = None
+        """Those after the latest report, and their step."""
+        self._planned = 0
         self._latest: tuple[int, GradientNorms | None] | None = None
         """The step and norms of the latest report, unless its gradients are recorded."""
         self._after_spike = self._updates_owed = self._updating = False
@@ -88,6 +90,11 @@ class StepMonitor:
     @property
     def tree(self) -> ModelTree:
         return self._snapshots.tree
+
+    @property
+    def needs_weights(self) -> bool:
+        """Otherwise the planned step may begin before the one before it is reported."""
+        return self.due or self._updates_owed
 
     def describe(self, tree: ModelTree) -> None:
         """Layers get built, frozen, replaced and moved."""
@@ -119,7 +126,7 @@ class StepMonitor:
             compiles: Whether a snapshot of this batch would need a compile, which others do not.
         """
         schedule, idle = self._schedule, 0 if since is None else max(step - 1 - since, 0)
-        after_spike, self._after_spike = self._after_spike, False
+        after_spike, self._after_spike, self._planned = self._after_spike, False, step
         epoch_is_due = ends_epoch is not None and schedule.due_after_epoch(ends_epoch)
         if self._enabled and (after_spike or last or epoch_is_due):
             schedule.grant(step)
@@ -132,7 +139,7 @@ class StepMonitor:
 
     def before_update(self, read: Read, weights: Callable[[], list[str] | None]) -> None:
         """`weights` lists those that the step may change; None if it only accumulates gradients."""
-        if self.due or self._updates_owed:
+        if self.needs_weights:
             with self._schedule.timed():
                 paths = weights()
                 self._updates_owed, self._updating = paths is None, paths is not None
@@ -140,9 +147,10 @@ class StepMonitor:
 
     def report(self, report: StepReport) -> None:
         self.conclude()
+        due = self._is_snapshot(report)
         # Tensors must not outlive their step.
-        self._report = replace(report, gradients={}, activations=None) if self.due else report
-        self._latest = None if self.due else (report.step, report.norms)
+        self._report = replace(report, gradients={}, activations=None) if due else report
+        self._latest = None if due else (report.step, report.norms)
         if report.evaluation_mode:
             self._notes.add(_EVALUATION_MODE, self.tree.root or None)
         if report.skipped:
@@ -150,20 +158,21 @@ class StepMonitor:
         elif norms := report.unclipped_norms or report.norms:
             self._peaks.add(report.step, norms, self.tree.nodes)
         if report.timing:
-            self._cost.add(report.timing, snapshot=self.due)
+            self._cost.add(report.timing, snapshot=due)
         if self._non_finite.is_broken(report, None):
             self._non_finite.look(report)  # The update would spoil the weights that it needs.
-        if self.due:
+        if due:
             with self._schedule.timed():
                 self._snapshots.gradients(report.step, report.gradients, report.gradient_scale)
                 self.add_activations(report.step, report.activations)
 
-    def after_update(self, read: Read) -> None:
+    def after_update(self, read: Read, step: int | None = None) -> None:
+        """`step` is that of the weights, if they are later than the report's."""
         report, updating, self._updating = self._report, self._updating, False
         if report is None:
             return
-        self._read = read
-        if self.due or updating:
+        self._weights = step or report.step, read
+        if self._is_snapshot(report) or updating:
             with self._schedule.timed():
                 self._snapshots.weights(report.step, read)
                 self._snapshots.updates(report.step, read)
@@ -177,7 +186,7 @@ class StepMonitor:
     def conclude(self) -> None:
         """Judges the latest report. A loop logs its loss after the update, so the report waits for this."""
         report, self._report = self._report, None
-        read, self._read = self._read, None
+        weights, self._weights = self._weights, None
         if report is None:
             return
         self.scalars.write(report)
@@ -188,8 +197,8 @@ class StepMonitor:
             self._mark(mark)
             if self._speaks:
                 messages.log(marks.describe_non_finite(mark), logging.ERROR)
-            if self._enabled and self._alone and read:
-                self._uncharged_weights(report.step, read)
+            if self._enabled and self._alone and weights:
+                self._uncharged_weights(*weights)
                 self._taken += 1
 
     def add_activations(self, step: int, activations: Activations | None, split: str = "train") -> None:
@@ -232,6 +241,9 @@ class StepMonitor:
         if self._enabled and read:
             self._uncharged_weights(step, read)
         self._report_cost(step)
+
+    def _is_snapshot(self, report: StepReport) -> bool:
+        return self.due and report.step == self._planned
 
     def _uncharged_weights(self, step: int, read: Read) -> None:
         budget = self._schedule.budget

@@ -90,7 +90,7 @@ class Timing(NamedTuple):
     compiled: bool = False
     """Whether it compiled its function first."""
     checks: float = 0.0
-    """An estimate of the seconds that went to checks which are compiled into it."""
+    """The seconds that went to checks inside it; an estimate where they are compiled."""
 
 
 @dataclass(frozen=True, eq=False)

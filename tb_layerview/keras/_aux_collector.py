@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -20,6 +22,7 @@ from tb_layerview.keras._replay import flat_logs
 from tb_layerview.keras._taps import Taps
 
 Entries = Iterator[tuple[Any, Any]]
+_MOST_WHOLE = 2**15
 
 
 def numeric_outputs(outputs: Any) -> list[Any]:
@@ -28,8 +31,17 @@ def numeric_outputs(outputs: Any) -> list[Any]:
     return [x for x in leaves if ops.is_tensor(x) and is_numeric(x)]
 
 
+def _smallest(tensors: Sequence[Any]) -> dict[int, int]:
+    """The size by position of as many as the host can take the norms of in passing."""
+    sizes = sorted((math.prod(n or 0 for n in tensor.shape), i) for i, tensor in enumerate(tensors))
+    totals = itertools.accumulate(size for size, _ in sizes)
+    return {i: size for (size, i), total in zip(sizes, totals, strict=True) if size and total <= _MOST_WHOLE}
+
+
 class AuxCollector:
     def __init__(self, taps: Taps, tree: ModelTree, backend: Backend, region: Any) -> None:
+        self.checked: list[Any] = []
+        """The shapes of the tensors that flags and norms read."""
         self._taps = taps
         self._tree = tree
         self._backend = backend
@@ -82,14 +94,30 @@ class AuxCollector:
         if not found:
             return
         order = tuple(sorted(found, key=lambda path: self._order.get(paths.parent(path), len(self._order))))
-        norms = self._backend.norms(self._model, [found[path][0] for path in order])
-        if any(scale is not None for _, scale in found.values()):
-            scales = [ops.ones(()) if found[path][1] is None else found[path][1] for path in order]
-            norms = ops.divide(ops.cast(norms, "float32"), ops.cast(ops.stack(scales), "float32"))
-        yield _aux_outputs.Norms(order, any(applied.skips for applied in self._taps.applied)), norms
+        whole = _smallest(
+            [found[p][0] for p in order] if self._backend.compiles_each_norm(self._model) else []
+        )
+        self.checked += [gradient.shape for gradient, _ in found.values()]
+        skips = any(applied.skips for applied in self._taps.applied)
+        vector = self._norms([found[path] for path in order], whole)
+        yield _aux_outputs.Norms(order, skips, tuple(whole.items())), vector
         for path, (gradient, scale) in found.items() if full else ():
             if path in self._tree.weights:
                 yield _aux_outputs.Gradient(path), gradient if scale is None else ops.divide(gradient, scale)
+
+    def _norms(self, scaled: list[tuple[Any, Any]], whole: Collection[int]) -> Any:
+        """As `Norms` has them, from pairs of a gradient and its loss scale."""
+        parts = []
+        if normed := [pair for i, pair in enumerate(scaled) if i not in whole]:
+            norms = self._backend.norms(self._model, [gradient for gradient, _ in normed])
+            if any(scale is not None for _, scale in normed):
+                scales = ops.stack([ops.ones(()) if scale is None else scale for _, scale in normed])
+                norms = ops.divide(ops.cast(norms, "float32"), ops.cast(scales, "float32"))
+            parts.append(norms)
+        for gradient, scale in (scaled[i] for i in whole):
+            flat = ops.cast(ops.reshape(gradient, [-1]), "float32")
+            parts.append(flat if scale is None else flat / ops.cast(scale, "float32"))
+        return ops.concatenate(parts) if whole else parts[0]
 
     def flag(self, path: str, result: Any) -> None:
         """Reduces a layer's outputs where they are made, so that none is kept alive for it."""
@@ -99,7 +127,8 @@ class AuxCollector:
             if "float" in str(output.dtype) and output is not self._flagged:
                 self._flagged = output
                 if (reached := self.reach(output)) is not None:
-                    flag = self._backend.finite_flag(self._model, self._backend.dense(reached))
+                    flag = self._backend.finite_flag(self._model, dense := self._backend.dense(reached))
+                    self.checked.append(dense.shape)
                     self._flags += [] if flag is None else [(path, flag)]
 
     def flags(self) -> Entries:

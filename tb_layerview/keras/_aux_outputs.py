@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tb_layerview._measuring import dispatch
 
@@ -51,6 +55,24 @@ class Norms(NamedTuple):
 
     weights: tuple[str, ...]
     skips: bool
+    whole: tuple[tuple[int, int], ...] = ()
+    """The position and size of those that follow the others' norms with all their elements."""
+
+    def read(self, vector: NDArray[Any]) -> NDArray[Any]:
+        if not self.whole:
+            return vector
+        normed, places, starts = _layout(len(self.weights), self.whole)
+        norms = np.empty(len(self.weights))
+        norms[normed] = vector[: len(normed)]
+        norms[places] = np.sqrt(np.add.reduceat(np.square(vector, dtype=np.float64), starts))
+        return norms
+
+
+@functools.lru_cache(maxsize=16)
+def _layout(count: int, whole: tuple[tuple[int, int], ...]) -> tuple[NDArray[Any], ...]:
+    places, sizes = np.array(whole).T
+    normed = np.setdiff1d(np.arange(count), places)
+    return normed, places, len(normed) + np.cumsum(sizes) - sizes
 
 
 class Flags(NamedTuple):

@@ -21,6 +21,7 @@ from tb_layerview.keras import _replay
 from tb_layerview.keras._aux_collector import AuxCollector, numeric_outputs
 from tb_layerview.keras._aux_outputs import AuxOutputs, Legend
 from tb_layerview.keras._backends.base import Around, Backend, StepFunction
+from tb_layerview.keras._check_cost import CheckCost
 from tb_layerview.keras._layers import is_recurrent
 from tb_layerview.keras._taps import Taps
 
@@ -41,6 +42,8 @@ class Step:
     metrics: dict[int, Any] = field(default_factory=dict)
     relayed: dict[str, list[Any]] = field(default_factory=dict)
     """Outputs of layers inside control flow."""
+    checks: float = 0.0
+    """As in the engine's `Timing`."""
 
 
 class Stepper:
@@ -63,7 +66,7 @@ class Stepper:
         self._kinds = kinds if mode == "train" else kinds - {GRADIENTS}
         self._windows = windows
         self.summaries = backend.summaries(model)
-        self._legend = Legend()
+        self._legend, self._cost = Legend(), CheckCost()
         self._functions: dict[str, StepFunction] = {}
         self._broken: dict[str, str] = {}
         self._taps: Taps | None = None
@@ -155,7 +158,9 @@ class Stepper:
         first_run = traced or (shape not in self._shapes[tier] and self._backend.is_compiled(self.model))
         self._shapes[tier].add(shape)
         aux = self._legend.explained(keyed)
-        return Step(outputs, state, aux, tier, began, first_run, self._metrics, relayed)
+        return Step(
+            outputs, state, aux, tier, began, first_run, self._metrics, relayed, self._cost.take(batch)
+        )
 
     def _around(self, full: bool) -> Around:
         if self._taps is None:
@@ -172,7 +177,7 @@ class Stepper:
             collector = AuxCollector(taps, self._tree, backend, region)
 
             def on_output(path: str, outputs: Any) -> None:
-                with self.notes.guard("Cannot record the activations", path):
+                with self._cost, self.notes.guard("Cannot record the activations", path):
                     if flags:
                         collector.flag(path, outputs)
                     if relays:
@@ -184,9 +189,12 @@ class Stepper:
                 with taps.installed(), self.summaries.writer(), contextlib.ExitStack() as stack:
                     logged = [] if host_calls else stack.enter_context(capture.capturing(full))
                     outputs = run()
-                aux = self._collect(collector, taps, outputs, logged, full)
+                with self._cost:
+                    aux = self._collect(collector, taps, outputs, logged, full)
             finally:
                 taps.clear()
+            if self._tracing:
+                self._cost.compiled(collector.checked if backend.is_on_cpu() else ())
             self._tracing = False
             return outputs, self._legend.keyed(aux)
 

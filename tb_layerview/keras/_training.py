@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import time
+from collections import deque
 from typing import Any, NamedTuple
 
 from tb_layerview._core.kinds import ACTIVATIONS, GRADIENTS
@@ -17,11 +18,16 @@ from tb_layerview.keras import _aux_outputs, _backends, _internals, _step_tensor
 from tb_layerview.keras._curves import Curves, on_host
 from tb_layerview.keras._stepper import FULL, Step, Stepper, Whole
 
+_WORTH_RUNNING_AHEAD = 0.005
+"""Seconds of a step. Below this the host is the slower of the two, and reading late gains nothing."""
+
 
 class _Dispatched(NamedTuple):
     step: Step
     number: int
     batch: Any
+    position: int
+    """In its epoch."""
     ends_execution: bool
 
 
@@ -47,23 +53,23 @@ class Training:
         self._value = _backends.current().reader(model)
         self._overlaps = overlaps
         self._dispatched: _Dispatched | None = None
+        self._ended = 0.0
+        self._seconds = deque([0.0], maxlen=8)
+        """Of the latest steps."""
 
     def begin(self, state: Any) -> None:
         if not (self._session.start.continues and self._session.step):
             self._monitor.start(self._session.step, self._reader(state))
 
     def step(self, stepper: Stepper | Whole, state: Any, batch: Any, *, ends_execution: bool) -> Step:
-        self.finish_step(state)
         session, monitor, number = self._session, self._monitor, self._session.step + 1
         ends_epoch = self.batch + 1 == self.epoch_length
+        plan = functools.partial(self._plan, number, stepper.needs_compile(batch), ends_epoch=ends_epoch)
+        # A step takes its state away, so one that needs the weights waits for the step before it.
+        if not (self._runs_ahead() and plan()):
+            self.finish_step(state)
+            plan()
         with self._budget.spending(CHECKS), session.guard("Cannot prepare a snapshot"):
-            last = ends_epoch and self.epoch + 1 == self._epochs
-            monitor.plan(
-                number,
-                ends_epoch=self.epoch if ends_epoch else None,
-                last=last,
-                compiles=stepper.needs_compile(batch),
-            )
             monitor.before_update(self._reader(state), lambda: self._changing_weights(state))
         session.step = number
         try:
@@ -71,26 +77,27 @@ class Training:
         except BaseException:
             session.step = number - 1
             raise
-        self._dispatched = _Dispatched(step, number, batch, ends_execution)
+        self.finish_step(step.state, number)
+        self._dispatched = _Dispatched(step, number, batch, self.batch, ends_execution)
+        self.batch += 1
         if not self._overlaps or monitor.due or step.first_run or ends_epoch:
             self.finish_step()
         return step
 
-    def finish_step(self, state: Any = None) -> None:
-        """Waits for the latest step and records it. `state` is the next step's, if one follows."""
+    def finish_step(self, state: Any = None, state_step: int | None = None) -> None:
+        """Waits for the step that is unread and records it. `state` is a later one, of `state_step`."""
         dispatched, self._dispatched = self._dispatched, None
         if dispatched is None:
             return
-        step, number, batch, ends_execution = dispatched
-        with self._budget.spending(CHECKS), self._session.guard("Cannot record a step"):
-            with self._budget.spending(WAITING):
-                step.aux.fetch()
-            self._monitor.report(self._report(step, number, batch))
-            self._monitor.after_update(self._reader(state or step.state))
-        self.batch += 1
-        if ends_execution:
-            with self._budget.spending(CHECKS), self._session.guard("Cannot record the scalars"):
-                self.curves.end_execution(number)
+        with self._budget.spending(CHECKS):
+            with self._session.guard("Cannot record a step"):
+                with self._budget.spending(WAITING):
+                    dispatched.step.aux.fetch()
+                self._monitor.report(self._report(dispatched))
+                self._monitor.after_update(self._reader(state or dispatched.step.state), state_step)
+            if dispatched.ends_execution:
+                with self._session.guard("Cannot record the scalars"):
+                    self.curves.end_execution(dispatched.number)
 
     def end_epoch(self, *, last: bool) -> None:
         self._monitor.end_epoch(self._session.step, self.epoch, self._reader(None), last=last)
@@ -100,6 +107,18 @@ class Training:
         self.finish_step()
         self.curves.write_point(self._session.step)
         self._monitor.finish(self._session.step, self._reader(None) if weights else None)
+
+    def _runs_ahead(self) -> bool:
+        """Whether to dispatch a step before the last is read, so that the device is never left idle."""
+        return self._dispatched is not None and min(self._seconds) > _WORTH_RUNNING_AHEAD
+
+    def _plan(self, number: int, compiles: bool, *, ends_epoch: bool) -> bool:
+        """Whether the step is a plain one."""
+        with self._budget.spending(CHECKS), self._session.guard("Cannot prepare a snapshot"):
+            last = ends_epoch and self.epoch + 1 == self._epochs
+            epoch = self.epoch if ends_epoch else None
+            self._monitor.plan(number, ends_epoch=epoch, last=last, compiles=compiles)
+        return not self._monitor.needs_weights
 
     def _reader(self, state: Any) -> Read:
         """`state` is the JAX backend's, or None where the variables hold their values."""
@@ -114,13 +133,16 @@ class Training:
                 return None
         return self._monitor.tree.trainable()
 
-    def _report(self, step: Step, number: int, batch: Any) -> StepReport:
+    def _report(self, dispatched: _Dispatched) -> StepReport:
+        step, number, batch, position, _ = dispatched
         monitor, notes, aux = self._monitor, self._session.notes, step.aux
-        timing = Timing(time.perf_counter() - step.began, step.first_run)
+        began, self._ended = max(step.began, self._ended), time.perf_counter()
+        timing = Timing(self._ended - began, step.first_run, step.checks)
+        self._seconds.append(timing.seconds)
         scalars = self.curves.add(step, number)
         norms, flags, skipped = None, None, False
         for of, tensor in aux.of(_aux_outputs.Norms):
-            norms = GradientNorms.of_weights(of.weights, on_host(tensor))
+            norms = GradientNorms.of_weights(of.weights, of.read(on_host(tensor)))
             skipped = of.skips and not math.isfinite(norms.total)
         for flagged, tensor in aux.of(_aux_outputs.Flags):
             flags = FiniteFlags(flagged.layers, on_host(tensor))
@@ -137,7 +159,7 @@ class Training:
             second_look=functools.partial(_step_tensors.look_at, batch),
             timing=timing,
             epoch=self.epoch,
-            batch=self.batch,
+            batch=position,
             gradients=_step_tensors.gradients(step, monitor.tree, notes) if has[GRADIENTS] else {},
             activations=_step_tensors.activations(step, monitor.tree, notes) if has[ACTIVATIONS] else None,
         )

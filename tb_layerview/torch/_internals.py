@@ -76,8 +76,14 @@ backward_pass: Callable[[], int] = torch._C._current_graph_task_id
 
 DispatchMode = _python_dispatch.TorchDispatchMode
 
-outside_modes: Callable[[], contextlib.AbstractContextManager[Any]] = _python_dispatch._disable_current_modes
-"""Hides our operators from dispatch modes. Selective checkpointing replays those it saw by their order."""
+
+def _has_modes() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack())
+
+
+def outside_modes() -> contextlib.AbstractContextManager[Any]:
+    """Hides our operators from dispatch modes. Selective checkpointing replays those it saw by order."""
+    return _python_dispatch._disable_current_modes() if _has_modes() else contextlib.nullcontext()
 
 
 def is_real_run() -> bool:
@@ -85,11 +91,11 @@ def is_real_run() -> bool:
 
     That is under torch.func's transforms, while a graph is traced, and while a CUDA graph is captured.
     """
+    fake = torch._C._TorchDispatchModeKey.FAKE
     return not (
         torch._C._are_functorch_transforms_active()
-        or torch.jit.is_tracing()
-        or get_proxy_mode()
-        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+        or torch._C._get_tracing_state()
+        or (_has_modes() and (get_proxy_mode() or torch._C._get_dispatch_mode(fake)))
         or is_capturing()
     )
 

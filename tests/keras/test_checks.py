@@ -9,7 +9,7 @@ import tb_layerview as lv
 from tb_layerview._core import marks
 from tb_layerview._runs.run import log_of
 from tb_layerview.keras import _taps
-from tests.keras.models import BATCH, MODES, data, fit, mlp, sgd_by_hand
+from tests.keras.models import BATCH, MODES, assert_snapshot, data, fit, mlp, sgd_by_hand
 
 pytestmark = pytest.mark.slow
 
@@ -184,3 +184,20 @@ def test_a_train_function_of_the_users_own_is_respected(tmp_path):
         run = fit(model, tmp_path)
 
     assert len(calls) == len(run.scalars("loss", view="running")) == 6
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+def test_reading_a_step_late_changes_only_when_snapshots_follow_it(tmp_path, monkeypatch, ahead):
+    monkeypatch.setattr("tb_layerview.keras._training._WORTH_RUNNING_AHEAD", -1 if ahead else 1e9)
+    late = ahead and keras.config.backend() == "jax"
+    x, y = data(50)
+    y[29 * BATCH] += 300
+    y[44 * BATCH] = np.nan
+    model = mlp(keras.optimizers.SGD(1e-4))
+    truth = sgd_by_hand(model.get_weights(), x, y, rate=1e-4)
+    run = fit(model, tmp_path, x, y, histogram_freq="20 steps")
+    np.testing.assert_allclose(run.scalars("loss").values, [step["loss"] for step in truth], rtol=1e-3)
+    assert [(mark.step, mark.batch) for mark in log_of(run).marks_of(marks.NonFinite)] == [(45, 44)]
+    assert {0, 20, 31 + late, 40, 45 + late, 50} <= set(run.histograms("out/bias").steps.tolist())
+    for kind in ("weights", "gradients", "updates"):
+        assert_snapshot(run, "out/kernel", kind, 20, truth[19][kind]["out/kernel"], tolerance=1e-2)

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 if BACKEND != "torch":
 
-    def test_a_plain_step_gains_no_loop_no_branch_and_hardly_any_memory(tmp_path):
+    def test_a_plain_step_gains_no_loop_no_branch_and_keeps_no_output_alive(tmp_path):
         environment = os.environ | {"XLA_FLAGS": f"--xla_dump_to={tmp_path / 'dumps'}"}
         command = [sys.executable, "-m", f"{__package__}.xla_programs", tmp_path / "run"]
         subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], check=True)
@@ -27,5 +27,6 @@ if BACKEND != "torch":
                 steps.append((len(re.findall(r" (while|conditional)\(", text)), max(map(int, sizes))))
         (plain_jumps, plain_bytes), (jumps, temporary_bytes) = steps
         assert jumps == plain_jumps
-        assert temporary_bytes <= 1.05 * plain_bytes
+        # On the CPU a flag's input is a buffer of its own. None of the 19 outputs is kept beyond that.
+        assert temporary_bytes - plain_bytes < 3 * (16 * 1024 * 24 * 4)
         assert lv.read_run(tmp_path / "run").statistic("gradient_peak").values > 0

@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from keras import ops
 
 from tb_layerview.keras import _internals
@@ -21,6 +22,8 @@ StepFunction = Callable[[Any, Any], tuple[Any, dict[str, Any], Any]]
 SHRINK = 2.0**-80
 """Times this, no sum of squares of finite float32 values overflows."""
 _HUGE = 1e10
+_TINY = 2.0**-40
+"""Times this, no sum of finite float32 values does."""
 
 OUTPUTS, AUX = "layerview_outputs", "layerview_aux"
 
@@ -123,12 +126,22 @@ class Backend(abc.ABC):
         """The stored elements of a sparse or ragged tensor; any other as it is."""
         return tensor
 
+    def is_on_cpu(self) -> bool:
+        return False
+
     def finite_flag(self, model: Any, tensor: Any) -> Any:
         """As `FiniteFlags` has them, or None. XLA makes one pass of this, with no temporary."""
         tensor = ops.stop_gradient(tensor)
+        if self.is_on_cpu() and "float32" in str(tensor.dtype) and len(tensor.shape) > 1 and tensor.shape[-1]:
+            # There XLA fuses nothing into a sum, but a product with a vector reads the tensor in place.
+            return ops.sum(ops.tensordot(tensor, np.full(tensor.shape[-1], _TINY, "float32"), 1))
         return ops.sum(
             ops.cast(ops.where(ops.isfinite(tensor), ops.zeros((), tensor.dtype), tensor), "float32")
         )
+
+    def compiles_each_norm(self, model: Any) -> bool:
+        """Whether each costs kernels of its own, so that small gradients are better returned whole."""
+        return False
 
     def norms(self, model: Any, tensors: Sequence[Any]) -> Any:
         """The vector of their L2 norms, finite even where the squares overflow."""

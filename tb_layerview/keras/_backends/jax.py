@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
+import keras
 import numpy as np
 
 from tb_layerview._measuring.jax_adapter import ADAPTER
@@ -78,6 +79,12 @@ class Jax(base.Backend):
 
     def obstacle(self, model: Any) -> str | None:
         return "Keras runs with Flax NNX enabled." if _internals.uses_nnx() else None
+
+    def is_on_cpu(self) -> bool:
+        return bool(jax.default_backend() == "cpu")
+
+    def compiles_each_norm(self, model: Any) -> bool:
+        return keras.distribution.distribution() is None  # A sharded gradient cannot be read whole.
 
     def reader(self, model: Any) -> Callable[[Any, Any], Any]:
         groups = [model.trainable_variables, model.non_trainable_variables]

@@ -129,6 +129,12 @@ class TensorFlow(base.Backend):
 
         return unchanged
 
+    def is_on_cpu(self) -> bool:
+        return {device.device_type for device in tf.config.list_logical_devices()} == {"CPU"}
+
+    def compiles_each_norm(self, model: Any) -> bool:
+        return not self.host_calls_work(model) and not replicas.are_several(model)
+
     def finite_flag(self, model: Any, tensor: Any) -> Any:
         if not self.host_calls_work(model):
             return super().finite_flag(model, tensor)

@@ -67,7 +67,8 @@ class Torch(base.Backend):
             return _norms.finite_flag(tensor).float() if _norms.has_flag(tensor) else None
 
     def norms(self, model: Any, tensors: Sequence[Any]) -> Any:
-        return torch.from_numpy(_norms.on_host(_norms.norms(tensors), tensors))
+        vector = _norms.norms(tensors)
+        return vector if vector.is_cpu else torch.from_numpy(_norms.on_host(vector, tensors))
 
     def stack(self, scalars: Sequence[Any]) -> Any:
         return torch.stack(list(scalars))
