@@ -21,7 +21,7 @@ test-rest: $(DEV)
 	KERAS_BACKEND=tensorflow $(PYTEST) --ignore=tests/keras -k "not with_keras"
 
 $(BACKENDS:%=test-keras-%): test-keras-%: $(DEV)
-	KERAS_BACKEND=$* $(PYTEST) tests/keras tests/contract -k "not with_watch"
+	KERAS_BACKEND=$* $(PYTEST) tests/keras tests/contract -k "not (with_watch or with_transformers or with_lightning or with_optax)"
 
 quick: $(DEV) ## The tests that need no framework, server or browser
 	$(PYTEST) -m "not slow" tests/core tests/events tests/recorder tests/samplers tests/training tests/runs tests/health tests/cli \

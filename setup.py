@@ -14,6 +14,9 @@ EXTRAS = {
     "tensorflow": ["tensorflow>=2.18"],
     "torch": ["torch>=2.5"],
     "jax": ["jax>=0.5"],
+    "transformers": ["torch>=2.5", "transformers>=4.46", "accelerate"],
+    "lightning": ["torch>=2.5", "lightning>=2.2"],
+    "optax": ["jax>=0.5", "optax>=0.2.4"],
     "mcmc": [ARVIZ],
     "tfp": ["tensorflow>=2.18", "tensorflow-probability>=0.25", "tf-keras", "tqdm", ARVIZ],
     # Not boto3 too: its newest release is often ahead of s3fs, and pip then searches for minutes.
@@ -23,7 +26,6 @@ EXTRAS = {
 EXTRAS["dev"] = sorted(
     {requirement for requirements in EXTRAS.values() for requirement in requirements}
     | {
-        "accelerate",
         "build",
         "equinox",
         "flax",
@@ -31,15 +33,16 @@ EXTRAS["dev"] = sorted(
         "flask-cors",
         "hypothesis",
         "import-linter",
+        "keras-tuner",
         "matplotlib",
         "moto[s3]",
         "mypy",
+        "optuna",
         "peft",
         "playwright",
         "pytest",
         "pytest-timeout",
         "ruff",
-        "transformers",
     }
 )
 

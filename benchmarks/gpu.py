@@ -14,6 +14,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 FRAMEWORKS = ("torch", "jax", "tensorflow")
+INTEGRATIONS = {"transformers": "torch", "lightning": "torch", "optax": "jax"}
 SECONDS = 460
 """For everything. What has not ended by then fails."""
 
@@ -77,6 +78,11 @@ def main():
         backends = found if importlib.util.find_spec("keras") else []
         suites = [(f"Keras on {backend}", backend, "with_keras") for backend in backends]
         suites += [("watch", "torch", "with_watch")] if "torch" in found else []
+        suites += [
+            (package, framework, f"with_{package}")
+            for package, framework in INTEGRATIONS.items()
+            if framework in found and importlib.util.find_spec(package)
+        ]
         only = " and roles" if args.quick else ""
         for title, backend, chosen in suites:
             tests = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/contract", "-k", chosen + only]

@@ -12,7 +12,7 @@ from tb_layerview._core.version import VERSION as __version__  # noqa: F401
 if _typing.TYPE_CHECKING:
     from tb_layerview._health.diagnosis import diagnose
     from tb_layerview._health.finding import Finding
-    from tb_layerview._recorder.functions import due, log_scalars, log_tensors
+    from tb_layerview._recorder.functions import due, log_epoch, log_scalars, log_tensors
     from tb_layerview._recorder.recorder import Recorder
     from tb_layerview._runs.reading import read_run, read_runs
     from tb_layerview._runs.run import Run
@@ -25,6 +25,7 @@ __all__ = [
     "Run",
     "diagnose",
     "due",
+    "log_epoch",
     "log_scalars",
     "log_tensors",
     "read_run",
@@ -37,12 +38,13 @@ _HOMES = {
     "Recorder": "_recorder.recorder",
     "Run": "_runs.run",
     "due": "_recorder.functions",
+    "log_epoch": "_recorder.functions",
     "log_scalars": "_recorder.functions",
     "log_tensors": "_recorder.functions",
     "read_run": "_runs.reading",
     "read_runs": "_runs.reading",
 }
-_SUBPACKAGES = ("keras", "tensorflow", "tfp", "torch")
+_SUBPACKAGES = ("keras", "lightning", "optax", "tensorflow", "tfp", "torch", "transformers")
 
 
 def __getattr__(name: str) -> object:

@@ -11,6 +11,7 @@ from typing import Any
 from tb_layerview._cli import logdir
 from tb_layerview._cli.summary import LAYER_FIGURES, summarize
 from tb_layerview._cli.terminal import printable, table
+from tb_layerview._core import run_labels
 from tb_layerview._health.finding import SEVERITIES
 
 _WIDTH = 100
@@ -30,13 +31,15 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps({"runs": summaries}, indent=2, allow_nan=False))
     else:
-        print("\n\n".join("\n".join(_lines(summary)) for summary in summaries))
+        trials = {summary["name"]: summary["config"].get(run_labels.TRIAL) for summary in summaries}
+        labels = run_labels.labels(trials, args.logdir, trials)
+        print("\n\n".join("\n".join(_lines(summary, labels[summary["name"]])) for summary in summaries))
     failing = SEVERITIES[: SEVERITIES.index(args.fail_on) + 1] if args.fail_on else ()
     return int(any(finding["severity"] in failing for s in summaries for finding in s["findings"]))
 
 
-def _lines(summary: dict[str, Any]) -> Iterator[str]:
-    yield f"Run {printable(summary['name'])}, last step {summary['last_step']:,}"
+def _lines(summary: dict[str, Any], label: str) -> Iterator[str]:
+    yield f"Run {printable(label)}, last step {summary['last_step']:,}"
     yield from _wrapped(", ".join(f"{name}={value}" for name, value in summary["config"].items()), "  ")
     sections = {
         "Metrics": _metrics(summary["metrics"]),

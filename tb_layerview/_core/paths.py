@@ -69,6 +69,8 @@ class PathFilter:
     """The model's own path, which a glob may leave out."""
     wrappers: tuple[str, ...] = ()
     """Names that the framework prints and paths lack, which a glob may have."""
+    warns: bool = True
+    """False for a part of a model, where a glob may be meant for another."""
 
     @classmethod
     def of(cls, include: object, exclude: object) -> PathFilter:
@@ -84,7 +86,7 @@ class PathFilter:
         """A message for each glob that matches none of the `known` paths."""
         found = []
         for argument, globs in (("include", self.include or ()), ("exclude", self.exclude)):
-            for glob in globs:
+            for glob in globs if self.warns else ():
                 if not any(self._matches(path, (glob,)) for path in known):
                     names = [path.replace("/", ".") if "." in glob else path for path in known if path]
                     found.append(

@@ -30,12 +30,15 @@ class Manifest:
     scalar_roles: Mapping[str, ScalarRole] = field(default_factory=dict)
     peak_scopes: Mapping[str, int] = field(default_factory=dict)
     """The number of each path in the records of gradient peaks."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Other names by which paths and scalars can be asked for. One of a path covers all below it."""
 
 
 def split(manifest: Manifest) -> Iterator[Manifest]:
     """The same addition in parts that each fit a record, however long the paths are."""
     roles, scopes = list(manifest.scalar_roles.items()), list(manifest.peak_scopes.items())
-    for i in range(0, max(len(manifest.nodes), len(manifest.series), len(roles), len(scopes), 1), _ENTRIES):
+    aliases = list(manifest.aliases.items())
+    for i in range(0, max(1, *map(len, (manifest.nodes, manifest.series, roles, scopes, aliases))), _ENTRIES):
         yield replace(
             manifest if i == 0 else Manifest(),
             nodes=manifest.nodes[i : i + _ENTRIES],
@@ -43,6 +46,7 @@ def split(manifest: Manifest) -> Iterator[Manifest]:
             series=manifest.series[i : i + _ENTRIES],
             scalar_roles=dict(roles[i : i + _ENTRIES]),
             peak_scopes=dict(scopes[i : i + _ENTRIES]),
+            aliases=dict(aliases[i : i + _ENTRIES]),
         )
 
 
@@ -68,6 +72,7 @@ def decode(data: bytes) -> Manifest:
                 for name, r in dict(header.get("scalar_roles", {})).items()
             },
             dict(header.get("peak_scopes", {})),
+            dict(header.get("aliases", {})),
         )
         start, first = manifest.start, manifest.first_series
         payload.require(start is None or (type(start) is int and abs(start) <= limits.MAX_STEP))
@@ -75,6 +80,7 @@ def decode(data: bytes) -> Manifest:
         payload.require(
             all(type(n) is int and 0 <= n <= limits.MAX_STEP for n in manifest.peak_scopes.values())
         )
+        payload.require(all(type(name) is str for pair in manifest.aliases.items() for name in pair))
         for node in manifest.nodes:
             _check_path(node.path)
         for key in manifest.series:

@@ -22,6 +22,9 @@ DRAWS = "draws"
 DIAGNOSTICS = "diagnostics"
 CLAIM_TAG = "companion/0"
 """An empty record whose metadata says which stock directories belong to the run."""
+TRIAL_TAG = "trial/0"
+"""Another, which names the run's trial. Metadata can be listed for all runs at once."""
+_FIELDS = {CLAIM_TAG: "suffix", TRIAL_TAG: "trial"}
 
 SHARD_SIZE = 50
 PAGE_BYTES = 2 * 2**20
@@ -62,13 +65,18 @@ def plugin_content(**fields: object) -> bytes:
     return json.dumps({"version": FORMAT_VERSION, **fields}, separators=(",", ":")).encode()
 
 
-def claimed_suffix(content: bytes) -> str | None:
-    """The suffix that a claim's metadata names, if it can be read."""
+def label_content(tag: str, text: str) -> bytes:
+    """The metadata of one of the empty records."""
+    return plugin_content(**{_FIELDS[tag]: text})
+
+
+def label_in(tag: str, content: bytes) -> str | None:
+    """The text of `label_content`, if it can be read."""
     try:
-        suffix = json.loads(content)["suffix"]
+        text = json.loads(content)[_FIELDS[tag]]
     except (ValueError, TypeError, KeyError, RecursionError):
         return None
-    return suffix if isinstance(suffix, str) else None
+    return text if isinstance(text, str) else None
 
 
 @dataclass(frozen=True, order=True)

@@ -51,8 +51,8 @@ class Pager:
 _CONTENT = metadata.plugin_content()
 
 
-def frame_claim(suffix: str) -> bytes:
-    return _frame(metadata.CLAIM_TAG, 0, b"\0", metadata.plugin_content(suffix=suffix))
+def frame_label(tag: str, text: str) -> bytes:
+    return _frame(tag, 0, b"\0", metadata.label_content(tag, text))
 
 
 def frame_file_version() -> bytes:

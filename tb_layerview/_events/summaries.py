@@ -10,7 +10,7 @@ from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 from tb_layerview._events import framing
 
 
-def frame_scalars(values: Mapping[str, float], step: int) -> bytes:
+def frame_scalars(values: Mapping[str, float], step: int, wall_time: float | None = None) -> bytes:
     """Scalars as `tf.summary.scalar` writes them."""
     frames = []
     for tag, number in values.items():
@@ -19,11 +19,11 @@ def frame_scalars(values: Mapping[str, float], step: int) -> bytes:
         value.tensor.dtype = types_pb2.DT_FLOAT
         value.tensor.tensor_shape.SetInParent()
         value.tensor.float_val.append(number)
-        frames.append(frame_value(value, step))
+        frames.append(frame_value(value, step, wall_time))
     return b"".join(frames)
 
 
-def frame_value(value: summary_pb2.Summary.Value, step: int) -> bytes:
-    event = event_pb2.Event(wall_time=time.time(), step=step)
+def frame_value(value: summary_pb2.Summary.Value, step: int, wall_time: float | None = None) -> bytes:
+    event = event_pb2.Event(wall_time=wall_time or time.time(), step=step)
     event.summary.value.append(value)
     return framing.frame(event.SerializeToString())

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from tb_layerview._measuring import tracing
 from tb_layerview._measuring.adapter import Adapter, Held, OnDevice, Shard, is_real
 from tb_layerview._measuring.jax_operations import JaxOperations
 from tb_layerview._measuring.operations import Operations
@@ -38,7 +39,8 @@ class JaxAdapter(Adapter):
         return np.asarray(value)
 
     def hold(self, value: Any) -> Held:
-        if value.is_ready():
+        # A host call that had to read it later could wait for the very function that it is part of.
+        if value.is_ready() or tracing.has_host_calls():
             return np.array(value)
         # The caller may donate the array to its next step, which deletes it.
         return OnDevice(value.copy())

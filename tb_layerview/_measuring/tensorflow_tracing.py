@@ -19,6 +19,9 @@ class TensorFlowTracer:
     def is_tracing(self) -> bool:
         return not tf.executing_eagerly()
 
+    def function(self) -> Any:
+        return None
+
     def forbidding_function(self) -> Any:
         if tf.__internal__.get_enclosing_xla_context() is None:
             return None

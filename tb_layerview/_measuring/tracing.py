@@ -16,6 +16,9 @@ class Tracer(Protocol):
 
     def is_tracing(self) -> bool: ...
 
+    def function(self) -> Any:
+        """What stands for the function being traced, if its host calls run in no fixed order; else None."""
+
     def forbidding_function(self) -> Any:
         """The function being traced if its compiler allows no host calls, else None."""
 
@@ -42,6 +45,11 @@ def current() -> Tracer | None:
             if tracer.is_tracing():
                 return tracer
     return None
+
+
+def has_host_calls() -> bool:
+    """Whether JAX may be running a function that calls back."""
+    return _JAX in sys.modules and bool(sys.modules[_JAX].TRACER.used)
 
 
 def await_host_calls() -> None:

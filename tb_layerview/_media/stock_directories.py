@@ -55,7 +55,7 @@ class StockDirectories:
         chosen = self._suffix
         if not self._claimed:
             self._claimed = True
-            self._submit(lambda sink: sink.claim(chosen))
+            self._submit(lambda sink: sink.label(metadata.CLAIM_TAG, chosen))
         return chosen
 
     def directory(self, split: str) -> Location:
@@ -78,6 +78,6 @@ class StockDirectories:
         directory = self.directory(split)
         if split not in metadata.CLAIMED_SPLITS and directory not in self._marked:
             self._marked.add(directory)
-            mark = records.frame_claim(self.claim())
+            mark = records.frame_label(metadata.CLAIM_TAG, self.claim())
             self._submit(lambda sink: sink.events(directory, mark))
         self._submit(lambda sink: sink.events(directory, frames()), size, rank)

@@ -11,10 +11,13 @@ from typing import Any, NamedTuple
 NOT_TAKEN, RUNNING = -(2**62), 1 - 2**62
 """What a step tensor holds for a branch that did not run, and for `step=None`."""
 
+SCALARS = {"scalars": "batch", "epoch": "epoch"}
+"""What stands in the place of a kind for scalars, with their view."""
+
 
 class Captured(NamedTuple):
     kind: str
-    """Either "scalars" or a kind of tensor."""
+    """A kind of tensor, or one of `SCALARS`."""
     split: str
     step: Any
     """A tensor, an int, or None for the step that is running."""

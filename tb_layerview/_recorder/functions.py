@@ -1,4 +1,4 @@
-"""`due`, `log_scalars` and `log_tensors`: logging to whichever recorder is active when they run."""
+"""`due` and the `log_` functions: logging to whichever recorder is active when they run."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tb_layerview._core.kinds import KINDS, WEIGHTS
 from tb_layerview._core.limits import check_name
 from tb_layerview._core.series import check_choice
 from tb_layerview._measuring import tracing, trees
-from tb_layerview._recorder import active, recorder, traced_calls
+from tb_layerview._recorder import active, capture, recorder, traced_calls
 from tb_layerview._session import arguments
 
 _P = ParamSpec("_P")
@@ -54,11 +54,21 @@ def log_scalars(values: Mapping[str, Any], *, step: Any = None, split: str = "tr
 
     It works in traced functions too. In TF1 graph mode it returns the op to run.
     """
+    return _log_scalars("scalars", values, step, split)
+
+
+@untraced
+def log_epoch(values: Mapping[str, Any], step: Any = None, split: str = "train") -> Any:
+    """`Recorder.log_epoch` on the recorder that is active when this runs, if any. See `log_scalars`."""
+    return _log_scalars("epoch", values, step, split)
+
+
+def _log_scalars(kind: str, values: Mapping[str, Any], step: Any, split: str) -> Any:
     if tracer := tracing.current():
         named = arguments.name_scalars(values)
-        return traced_calls.log(tracer, {"scalars": named}, step, check_name(split, "split"))
+        return traced_calls.log(tracer, {kind: named}, step, check_name(split, "split"))
     if session := active.current():
-        recorder.log_scalars(session, values, step, split, "batch")
+        recorder.log_scalars(session, values, step, split, capture.SCALARS[kind])
     return None
 
 

@@ -15,7 +15,8 @@ from tb_layerview._measuring import tracing, trees
 from tb_layerview._measuring.dispatch import adapter_of
 from tb_layerview._media import embeddings, pixels
 from tb_layerview._media.gallery import gallery_of
-from tb_layerview._recorder import active, stalled_step
+from tb_layerview._media.stock_scalars import mirror_scalars
+from tb_layerview._recorder import active, running_step, stalled_step, user_trees
 from tb_layerview._samplers.arguments import check_block
 from tb_layerview._samplers.sampler import Sampler, sampler_of
 from tb_layerview._session import arguments, frequency, resuming, workers
@@ -60,6 +61,7 @@ class Recorder:
         if workers.is_chief():
             check_writable(location)
         self._session = Session(location, resuming.decide(location, request), schedule, settings)
+        mirror_scalars(self._session)
         if images:
             self._session.tensors.picture = gallery_of(self._session).weight
 
@@ -74,7 +76,7 @@ class Recorder:
     @property
     def step(self) -> int:
         """What `step=None` stands for. It starts at the run's first step."""
-        return self._session.step
+        return running_step.now(self._session)
 
     @step.setter
     def step(self, step: int) -> None:
@@ -167,7 +169,7 @@ class Recorder:
 
 
 def step_of(session: Session, step: object) -> int:
-    return session.step if step is None else arguments.check_step(step)
+    return running_step.now(session) if step is None else arguments.check_step(step)
 
 
 def log_scalars(session: Session, values: object, step: object, split: object, view: str) -> None:
@@ -189,6 +191,6 @@ def log_tensors(session: Session, tree: object, kind: object, step: object, spli
                 f"The entry {path!r} is being traced and has no value yet. Inside compiled code, call "
                 "tb_layerview.log_tensors instead of the recorder's method."
             )
-    session.tensors.add(tensors, *checked)
+    user_trees.add(session, tensors, *checked, of_jax=user_trees.is_of_jax(tensors))
     if split == "train":
         stalled_step.count(session, (f"{path} ({kind})" for path in tensors), checked[1])

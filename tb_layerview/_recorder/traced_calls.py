@@ -13,7 +13,7 @@ from tb_layerview._core.errors import ArgumentTypeError
 from tb_layerview._core.tree import Node
 from tb_layerview._measuring.dispatch import adapter_for, adapter_of, unwrap
 from tb_layerview._measuring.tracing import Tracer
-from tb_layerview._recorder import active, capture, recorder
+from tb_layerview._recorder import active, capture, recorder, running_step, user_trees
 from tb_layerview._session import arguments
 from tb_layerview._session.session import Session
 
@@ -37,11 +37,13 @@ def due(tracer: Tracer, step: Any) -> Any:
     if _refused(tracer):
         return tracer.constant(False)
     operands, rebuild = _stage(tracer, [_checked_step(step)])
+    running = running_step.for_call(tracer.function())
 
     def host(*arrays: Any) -> bool:
         if session := active.current():
             with session.guard("Cannot tell whether a snapshot is due"):
-                return session.schedule.due(recorder.step_of(session, *rebuild(arrays)))
+                (given,), now = rebuild(arrays), running(session)
+                return session.schedule.due(now if given is None else arguments.check_step(given))
         return False
 
     return tracer.ask(host, operands)
@@ -50,9 +52,11 @@ def due(tracer: Tracer, step: Any) -> Any:
 def log(
     tracer: Tracer, groups: Mapping[str, Mapping[str, Any]], step: Any, split: str, nodes: Sequence[Node] = ()
 ) -> Any:
-    """`groups` holds values under "scalars" or a kind of tensor. `nodes` are declared with them."""
+    """`groups` holds values under kinds as `capture.Captured` has them. `nodes` are declared with them."""
     step = _checked_step(step)
-    groups = {kind: _checked_scalars(found) if kind == "scalars" else found for kind, found in groups.items()}
+    groups = {
+        kind: _checked_scalars(found) if kind in capture.SCALARS else found for kind, found in groups.items()
+    }
     if (taken := capture.current()) and tracer.forbidding_function() is not None:
         at = tracer.operand(step) if _is_traced(step) else step
         for kind, values in groups.items():
@@ -63,29 +67,33 @@ def log(
         return tracer.skip()
     names = {kind: list(values) for kind, values in groups.items()}
     operands, rebuild = _stage(tracer, [step, *(x for values in groups.values() for x in values.values())])
+    running = running_step.for_call(tracer.function())
+    of_jax = any(map(user_trees.is_of_jax, groups.values()))
 
     def host(*arrays: Any) -> None:
         if session := active.current():
             found = iter(rebuild(arrays))
-            at = next(found)
+            given, now = next(found), running(session)
+            at = now if given is None else given
             session.tensors.describe(nodes)
             for kind, listed in names.items():
-                record(session, capture.Captured(kind, split, at, {name: next(found) for name in listed}))
+                entry = capture.Captured(kind, split, at, {name: next(found) for name in listed})
+                record(session, entry, of_jax=of_jax)
 
     return tracer.call(host, operands)
 
 
-def record(session: Session, entry: capture.Captured) -> None:
+def record(session: Session, entry: capture.Captured, *, of_jax: bool = False) -> None:
     """Records values that a traced function gave. It is too late to raise, so faults are warnings."""
     with session.guard("Cannot log from a compiled function"):
         number = None if entry.step is None else adapter_of(entry.step).to_numpy(entry.step).item()
         if number == capture.NOT_TAKEN:
             return
-        step = recorder.step_of(session, None if number == capture.RUNNING else number)
-        if entry.kind == "scalars":
-            recorder.log_scalars(session, entry.values, step, entry.split, "batch")
+        step = session.step if number in (None, capture.RUNNING) else arguments.check_step(number)
+        if entry.kind in capture.SCALARS:
+            recorder.log_scalars(session, entry.values, step, entry.split, capture.SCALARS[entry.kind])
         else:
-            session.tensors.add(entry.values, entry.kind, step, entry.split)
+            user_trees.add(session, entry.values, entry.kind, step, entry.split, of_jax=of_jax)
 
 
 def _capture(taken: capture.Capture, entry: capture.Captured) -> None:

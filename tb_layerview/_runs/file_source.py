@@ -79,7 +79,7 @@ def _scan(location: Location, index: _Index) -> None:
         if record is None:
             continue
         if record.tag == metadata.CLAIM_TAG:
-            index.suffix = metadata.claimed_suffix(record.content)
+            index.suffix = metadata.label_in(record.tag, record.content)
         lazy = location.appendable and metadata.is_shard(metadata.stream_of(record.tag))
         place = _Place(location, item.offset, len(item.data))
         index.entries[record.tag][record.number] = place if lazy else record.data

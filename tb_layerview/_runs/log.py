@@ -227,12 +227,23 @@ class RunLog:
     def node_at(self) -> dict[str, tree.Node]:
         return {node.path: node for node in self.nodes}
 
+    @cached_property
+    def aliases(self) -> dict[str, str]:
+        return {alias: name for part in self.parts for alias, name in part.aliases.items()}
+
     def resolve(self, path: str) -> str:
-        """Follows the link of a shared layer or a tied weight."""
-        for above in paths.lineage(str(path)):
+        """Follows an alias, and the link of a shared layer or a tied weight."""
+        path = self._unaliased(str(path))
+        for above in paths.lineage(path):
             node = self.node_at.get(above)
             if node and node.same_as:
-                return node.same_as + path[len(above) :]
+                return self._unaliased(node.same_as + path[len(above) :])
+        return path
+
+    def _unaliased(self, path: str) -> str:
+        for above in () if path in self.node_at else paths.lineage(path):
+            if above in self.aliases:
+                return paths.join(self.aliases[above], path[len(above) :])
         return path
 
     def distributions(self, rows: Mapping[SeriesKey, Table]) -> dict[SeriesKey, list[Distribution | None]]:

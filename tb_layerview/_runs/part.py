@@ -43,3 +43,4 @@ class Part:
     """Those that the writer stored, in the order in which it declared them."""
     peaks: tuple[Peaks, ...] = ()
     peak_scopes: Mapping[int, str] = field(default_factory=dict)
+    aliases: Mapping[str, str] = field(default_factory=dict)

@@ -51,14 +51,19 @@ class ProviderSource:
         return []
 
     def claimed_suffixes(self) -> dict[str, str]:
-        listing = self.stock.call(
-            self._provider.list_tensors, metadata.PLUGIN_NAME, None, [metadata.CLAIM_TAG]
-        )
+        return self._labels(metadata.CLAIM_TAG)
+
+    def trials(self) -> dict[str, str]:
+        """For each segment that was written in a hyperparameter search, its trial."""
+        return self._labels(metadata.TRIAL_TAG)
+
+    def _labels(self, tag: str) -> dict[str, str]:
+        listing = self.stock.call(self._provider.list_tensors, metadata.PLUGIN_NAME, None, [tag])
         return {
-            _ours(run): suffix
+            _ours(run): text
             for run, tags in listing.items()
             for series in tags.values()
-            if (suffix := metadata.claimed_suffix(series.plugin_content)) is not None
+            if (text := metadata.label_in(tag, series.plugin_content)) is not None
         }
 
 

@@ -35,7 +35,7 @@ def read_run(log_dir: str | os.PathLike[str], superseded: bool = False) -> Run:
 
 
 def read_runs(logdir: str | os.PathLike[str]) -> dict[str, Run]:
-    """Every run below `logdir`, under the name that the tab shows."""
+    """Every run below `logdir`, by name."""
     catalog = Catalog(FileSource(_existing(logdir, "logdir")))
     places = catalog.places()
     return {name: Run(catalog.log(name, places)) for name in places}

@@ -53,6 +53,7 @@ class Segment:
         self._tables: list[Table] = []
         self._peaks: list[Peaks] = []
         self._peak_scopes: dict[int, str] = {}
+        self._aliases: dict[str, str] = {}
         self._draws: dict[DrawKey, list[Draws]] = defaultdict(list)
         self._diagnoses: list[Diagnosis] = []
         self._takers: dict[str, Callable[[bytes], None]] = {
@@ -101,6 +102,7 @@ class Segment:
             scalar_roles=dict(self._roles),
             peaks=tuple(self._peaks),
             peak_scopes=dict(self._peak_scopes),
+            aliases=dict(self._aliases),
         )
         return self._part
 
@@ -112,6 +114,7 @@ class Segment:
         self._nodes.update((node.path, node) for node in addition.nodes)
         self._series.update(enumerate(addition.series, addition.first_series))
         self._roles.update(addition.scalar_roles)
+        self._aliases.update(addition.aliases)
         self._peak_scopes.update((number, path) for path, number in addition.peak_scopes.items())
 
     def _take_mark(self, data: bytes) -> None:

@@ -11,9 +11,11 @@ from tensorboard import plugin_util
 from tensorboard.backend import http_util
 from werkzeug.wrappers import Request, Response
 
+from tb_layerview._core import run_labels
 from tb_layerview._core.errors import LayerViewError, UnknownNameError, unknown_name
 from tb_layerview._events.metadata import PLUGIN_NAME
 from tb_layerview._runs.catalog import Catalog
+from tb_layerview._runs.layout import Place
 from tb_layerview._runs.log import RunLog
 from tb_layerview._runs.provider_source import ProviderSource
 from tb_layerview._server import (
@@ -66,8 +68,8 @@ TAB: dict[str, Callable[[Query], Frame]] = {
 class Routes:
     """The WSGI application below /data/plugin/layerview/."""
 
-    def __init__(self, data_provider: Any) -> None:
-        self._provider = data_provider
+    def __init__(self, data_provider: Any, logdir: str = "") -> None:
+        self._provider, self._logdir = data_provider, logdir
         self._newest: tuple[str, Catalog] | None = None
 
     def __call__(self, environ: Any, start_response: Any) -> Iterable[bytes]:
@@ -83,7 +85,7 @@ class Routes:
         """Fills the caches for the tab's first view. Says whether that run's data has begun to arrive."""
         catalog = self._catalog({})
         places = catalog.places()
-        name = next(reversed(places), None)
+        name = run_labels.first_shown(places)
         if name is None or places[name].stock_splits:
             return name is not None
         log = catalog.log(name, places)
@@ -105,6 +107,8 @@ class Routes:
         # One request sees one state of the logdir, and pays once for finding it.
         places = functools.cache(catalog.places)
         log_named: Callable[[str], RunLog] = functools.cache(lambda run: catalog.log(run, places()))
+        if route == "_tab/runs":
+            return _json(request, self._labels(places(), self._source(request.environ)))
         if folder == "_tab" and name in TAB:
             queries = [Query(given, catalog, log_named) for given in batch_of(request.args.get("q"))]
             answers = [_answer(TAB[name], query) for query in queries]
@@ -113,9 +117,19 @@ class Routes:
             raise unknown_name("route", route, PUBLIC)
         return _json(request, PUBLIC[route](Query(request.args.to_dict(), catalog, log_named)))
 
+    def _labels(self, places: dict[str, Place], source: ProviderSource) -> dict[str, Any]:
+        trials = source.trials() if places else {}
+        of_runs = {name: trials.get(place.directories[0]) for name, place in places.items()}
+        labels = run_labels.labels(places, self._logdir, of_runs)
+        return {"labels": list(labels.items()), "first": run_labels.first_shown(places)}
+
+    def _source(self, environ: Any) -> ProviderSource:
+        return ProviderSource(
+            self._provider, plugin_util.context(environ), plugin_util.experiment_id(environ)
+        )
+
     def _catalog(self, environ: Any) -> Catalog:
-        experiment = plugin_util.experiment_id(environ)
-        source = ProviderSource(self._provider, plugin_util.context(environ), experiment)
+        experiment, source = plugin_util.experiment_id(environ), self._source(environ)
         newest = self._newest
         if newest is None or newest[0] != experiment:
             newest = self._newest = (experiment, Catalog(source))

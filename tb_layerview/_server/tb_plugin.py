@@ -26,7 +26,7 @@ class LayersPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
     plugin_name = PLUGIN_NAME
 
     def __init__(self, context: Any) -> None:
-        self._provider = context.data_provider
+        self._provider, self._logdir = context.data_provider, context.logdir or ""
         self._application: Routes | None = None
         self._lock = threading.Lock()
         self._asked = threading.Event()
@@ -53,7 +53,7 @@ class LayersPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
             if self._application is None:
                 from tb_layerview._server.routes import Routes
 
-                self._application = Routes(self._provider)
+                self._application = Routes(self._provider, self._logdir)
             return self._application
 
     def _prepare(self) -> None:

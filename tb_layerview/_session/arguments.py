@@ -59,19 +59,19 @@ def check_config(config: Any) -> dict[str, Any]:
         raise ArgumentTypeError(
             f"config must be a mapping such as {{'depth': 4}}, not {type(config).__name__}."
         )
-    settings = {str(name): _plain(value, 8) for name, value in (config or {}).items()}
+    settings = {str(name): plain(value) for name, value in (config or {}).items()}
     if (size := len(json.dumps(settings))) > limits.MAX_CONFIG_BYTES:
         raise ArgumentError(f"config takes {size:,} bytes as JSON; the limit is {limits.MAX_CONFIG_BYTES:,}.")
     return settings
 
 
-def _plain(value: Any, depth: int) -> Any:
+def plain(value: Any, depth: int = 8) -> Any:
     if isinstance(value, (np.generic, np.ndarray)) and value.size <= MAX_VECTOR:
         value = value.tolist()
     if isinstance(value, Mapping) and depth:
-        return {str(name): _plain(child, depth - 1) for name, child in value.items()}
+        return {str(name): plain(child, depth - 1) for name, child in value.items()}
     if isinstance(value, (list, tuple)) and depth:
-        return [_plain(child, depth - 1) for child in value]
+        return [plain(child, depth - 1) for child in value]
     if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
         return value
     return str(value)

@@ -44,6 +44,8 @@ class Evidence:
     iterations: int = 0
     """The optimizer's own count of batches."""
     epoch: int = 0
+    step: int = 0
+    """A trainer's own count of steps, which even a new run starts from."""
 
 
 @dataclass(frozen=True)
@@ -113,8 +115,9 @@ def continuation(log_dir: Location, run: str, step: int, message: str) -> Start:
 def decide(log_dir: Location, request: Request, evidence: Evidence | None = None) -> Start:
     evidence = evidence or Evidence()
     runs = runs_in(log_dir)
+    first_step = request.initial_step or evidence.step
     if not runs:
-        return Start(SegmentName.first(1), request.initial_step or 0)
+        return Start(SegmentName.first(1), first_step)
 
     def named(run: str | None) -> str:
         number = list(runs).index(run) + 1 if run else len(runs) + 1
@@ -141,12 +144,15 @@ def decide(log_dir: Location, request: Request, evidence: Evidence | None = None
         start = continuing(list(runs)[-1], lambda earlier: _step_in(earlier, request, evidence))
     newest = list(runs.values())[-1][0]
     message = f"{log_dir} is in use; starting a new run, {named(None)}"
-    return start or Start(SegmentName.first(newest.run_number + 1), request.initial_step or 0, message)
+    return start or Start(SegmentName.first(newest.run_number + 1), first_step, message)
 
 
 def _step_in(earlier: _Earlier, request: Request, evidence: Evidence) -> tuple[int, str] | None:
     if request.initial_step is not None:
         return request.initial_step, "initial_step"
+    # A run that was closed before this step cannot have made the trainer's checkpoint.
+    if evidence.step and (evidence.step <= earlier.log.last_step or not earlier.log.closed):
+        return evidence.step, "the trainer's step"
     if evidence.iterations and (step := _step_of_iteration(earlier.log, evidence.iterations)) is not None:
         return step, "the restored optimizer's iteration count"
     if evidence.epoch and (step := _step_of_epoch(earlier.log, evidence.epoch)) is not None:

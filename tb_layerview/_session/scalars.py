@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,10 +42,13 @@ class ScalarLog:
         """The paths of the named models, which a user's scalar may start with."""
         self.users_names: set[str] = set()
         """What the user logs for training batches. These win over ours of the same name."""
+        self.mirror: Callable[[Row], None] | None = None
+        """It is given each row that is written."""
         self._writer, self._guard, self._budget = writer, guard, budget
         self._lock = ProcessLock()
         self._waiting: list[_Waiting] = []
-        self._losses: tuple[int, dict[str, float]] = (-1, {})
+        self._losses: dict[int, dict[str, float]] = {}
+        """Of two steps, since a compiled step may log its loss before the one before it is judged."""
 
     def declare(self, roles: Mapping[str, ScalarRole]) -> None:
         """The first role that a name is given stays."""
@@ -85,9 +88,9 @@ class ScalarLog:
         return bool(self._waiting)
 
     def losses(self, step: int) -> dict[str, float]:
-        """The training losses of the latest step that has any, if that is `step`."""
+        """The training losses of a step that is among the latest to have any."""
         self.flush()
-        return self._losses[1] if self._losses[0] == step else {}
+        return self._losses.get(step, {})
 
     def fetch_along(self, tensor: Any) -> NDArray[Any]:
         """`tensor` on the host. The values that wait cross in the same transfer."""
@@ -131,11 +134,15 @@ class ScalarLog:
             values = {name: x for name, x in held.items() if not isinstance(x, OnDevice)}
             if split == "train" and view == "batch":
                 self._keep_losses(step, values)
-            self._writer.scalars(Row(step, wall_time, split, view, values))
+            self._writer.scalars(row := Row(step, wall_time, split, view, values))
+            if self.mirror:
+                self.mirror(row)
 
     def _keep_losses(self, step: int, values: Mapping[str, float | NDArray[Any]]) -> None:
         if losses := {n: mean_of(x) for n, x in values.items() if self.roles[n].is_training_loss}:
-            self._losses = step, {**self._losses[1], **losses} if self._losses[0] == step else losses
+            self._losses.setdefault(step, {}).update(losses)
+            if len(self._losses) > 2:
+                del self._losses[next(iter(self._losses))]
 
 
 def mean_of(value: float | NDArray[Any]) -> float:

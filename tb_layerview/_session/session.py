@@ -16,7 +16,7 @@ from tb_layerview._core.version import VERSION
 from tb_layerview._events.manifest import Manifest
 from tb_layerview._events.storage import Location
 from tb_layerview._measuring import drift
-from tb_layerview._session import exits, workers
+from tb_layerview._session import exits, trials, workers
 from tb_layerview._session.budget import CHECKS
 from tb_layerview._session.notes import Notes
 from tb_layerview._session.resuming import Start
@@ -65,9 +65,10 @@ class Session:
             self.start = replace(start, step=self.step)
             self.notes.add(
                 f"The job has {self.group.size} workers. Sharded tensors are merged from all of them; "
-                "activations and the values of a batch are the first worker's alone."
+                "activations and the values that a batch logs are the first worker's alone."
             )
-        self.writer.open(Manifest(start.step if start.supersedes else None, config, _versions()))
+        settings = {**trials.settings(), **config}
+        self.writer.open(Manifest(start.step if start.supersedes else None, settings, _versions()))
         self._announce()
         # The writer's thread holds the guard, and through it this object, until all is written.
         exits.close_at_exit(self)

@@ -37,6 +37,9 @@ class TensorLog:
     def describe(self, nodes: Iterable[Node]) -> None:
         self._writer.declarations.describe(nodes)
 
+    def alias(self, names: Mapping[str, str]) -> None:
+        self._writer.declarations.aliases(names)
+
     def add(
         self,
         values: Mapping[str, Any],

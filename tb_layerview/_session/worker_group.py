@@ -41,10 +41,17 @@ class WorkerGroup:
         self._decided = -1
         self._due: deque[int] = deque(maxlen=64)
         self._pid: int | None = os.getpid()
+        self._try(lambda: self._store.put(f"{self._prefix}here.{self.rank}", b"1"))
 
     @property
     def together(self) -> bool:
         return self._pid == os.getpid()
+
+    @functools.cached_property
+    def is_complete(self) -> bool:
+        """Whether every worker has opened this session. Ask once they have all made a step."""
+        keys = [f"{self._prefix}here.{rank}" for rank in range(self.size)]
+        return bool(self._try(lambda: all(map(self._store.get, keys))))
 
     def first_step(self, own: int) -> int:
         """The chief's, since only the chief need see the log that is resumed."""

@@ -71,6 +71,12 @@ class Snapshots:
                 with updates.reading(path):
                     updates.add_difference(path, as_real(read(self.tree.weights[path])), before.pop(path))
 
+    def given_updates(self, step: int, updates: Mapping[str, Any]) -> None:
+        if UPDATES in self.kinds:
+            self._tensors.add(
+                {p: as_real(x) for p, x in updates.items() if p in self.tree.weights}, UPDATES, step
+            )
+
     def gradients(self, step: int, gradients: Mapping[str, Any], scale: float = 1.0) -> None:
         if GRADIENTS in self.kinds:
             with self._tensors.measuring(GRADIENTS, step) as measurements:
@@ -80,11 +86,14 @@ class Snapshots:
                         measurements.add(path, as_real(gradients[path]), size, scale=scale)
 
     def activations(self, step: int, activations: Activations, split: str) -> None:
-        if ACTIVATIONS in self.kinds and activations.calls:
-            if not self._shapes.keys() >= activations.shapes.keys():
-                self._shapes = {**activations.shapes, **self._shapes}
+        if ACTIVATIONS in self.kinds and activations.outputs:
+            outputs, aliases = activations.by_path()
+            if not self._shapes.keys() >= outputs.keys():
+                self._shapes = {path: output.shape for path, output in outputs.items()} | self._shapes
                 self.describe(self.tree)
-            histograms = pooling.pooled(activations.calls, self._notes.guard)
+                self._tensors.alias(aliases)
+            calls = {path: output.calls for path, output in outputs.items()}
+            histograms = pooling.pooled(calls, self._notes.guard)
             self._tensors.add_histograms(histograms, ACTIVATIONS, step, split)
 
     def _values(self, read: Read, paths: list[str]) -> dict[str, Any]:

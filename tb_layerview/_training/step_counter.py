@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 
 class HasStep(Protocol):
@@ -30,6 +30,11 @@ class Updater:
     """Those that had been updating when it joined, and have not since."""
 
 
+class Moment(NamedTuple):
+    step: int
+    updating: list[Updater]
+
+
 class StepCounter:
     """The first updater's updates are the run's steps. Others may update before or after it."""
 
@@ -37,11 +42,16 @@ class StepCounter:
         self._run = run
         self._updaters: list[Updater] = []
 
-    def join(self, updater: Updater) -> None:
+    def moment(self) -> Moment:
+        return Moment(self._run.step, [updater for updater in self._updaters if updater.has_updated])
+
+    def join(self, updater: Updater, since: Moment | None = None) -> None:
+        """`since` is when it was made, for one that is only seen at its first update."""
+        step, updating = since or self.moment()
         taken = {other.number for other in self._updaters if other.model == updater.model}
         updater.number = next(n for n in itertools.count(1) if n not in taken)
-        updater.done = self._run.step
-        updater.idle = [other for other in self._updaters if other.has_updated]
+        updater.done = min(step, self._run.step)
+        updater.idle = [other for other in updating if other in self._updaters]
         self._updaters.append(updater)
 
     def leave(self, updater: Updater) -> None:

@@ -103,6 +103,10 @@ class StepMonitor:
     def records(self, kind: str) -> bool:
         return kind in self._snapshots.kinds
 
+    def is_broken(self, report: StepReport) -> bool:
+        """Whether this is the run's first step with a NaN or Inf, as far as that shows without the loss."""
+        return self._non_finite.is_broken(report, None)
+
     def start(self, step: int, read: Read) -> None:
         if self._enabled and self.tree.built:
             self._uncharged_weights(step, read)
@@ -159,7 +163,7 @@ class StepMonitor:
             self._peaks.add(report.step, norms, self.tree.nodes)
         if report.timing:
             self._cost.add(report.timing, snapshot=due)
-        if self._non_finite.is_broken(report, None):
+        if self.is_broken(report):
             self._non_finite.look(report)  # The update would spoil the weights that it needs.
         if due:
             with self._schedule.timed():
@@ -180,7 +184,7 @@ class StepMonitor:
             self._report_cost(report.step)
             if report.timing:
                 self.scalars.write_overhead(report, self._schedule.budget.share)
-        if report.scalars is not None or self._non_finite.is_broken(report, None):
+        if report.scalars is not None or self.is_broken(report):
             self.conclude()
 
     def conclude(self) -> None:
@@ -205,6 +209,11 @@ class StepMonitor:
         if activations is not None:
             with self._schedule.timed():
                 self._snapshots.activations(step, activations, split)
+
+    def add_updates(self, updates: Mapping[str, Any]) -> None:
+        """Of the latest report, from an optimizer that does not know the weights."""
+        if self._report and self._is_snapshot(self._report):
+            self._snapshots.given_updates(self._report.step, updates)
 
     def plan_evaluation(self, *, during_training: bool) -> bool:
         """Whether a pass's first batch gives activations: in training, if that has had a snapshot since."""

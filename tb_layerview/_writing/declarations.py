@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from tb_layerview._core import limits
 from tb_layerview._core.errors import ArgumentError
@@ -20,6 +20,7 @@ class Declarations:
         self._series: dict[SeriesKey, int] = {}
         self._nodes: dict[str, Node] = {}
         self._scopes: dict[str, int] = {}
+        self._aliases: dict[str, str] = {}
 
     def describe(self, nodes: Iterable[Node]) -> None:
         """Declares layers and weights in model order, or updates what is known of them."""
@@ -29,6 +30,17 @@ class Declarations:
                     limits.check_name(node.path, "The path")
                 self._nodes.update((node.path, node) for node in fresh)
                 self._declare(Manifest(nodes=fresh))
+
+    def mention(self, nodes: Iterable[Node]) -> None:
+        """Like `describe`, for a caller that knows less than any earlier one."""
+        self.describe([node for node in nodes if node.path not in self._nodes])
+
+    def aliases(self, names: Mapping[str, str]) -> None:
+        """Declares the paths or scalars that these other names stand for."""
+        with self._lock:
+            if fresh := {a: name for a, name in names.items() if self._aliases.get(a, a) != name}:
+                self._aliases.update(fresh)
+                self._declare(Manifest(aliases=fresh))
 
     def scope_numbers(self, scopes: Iterable[str]) -> list[int]:
         """The number of each path among the gradient peaks. New ones are declared."""

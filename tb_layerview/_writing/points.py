@@ -21,6 +21,11 @@ class Row(NamedTuple):
     view: str
     values: Mapping[str, float | NDArray[Any]]
 
+    @property
+    def nbytes(self) -> int:
+        vectors = sum(getattr(x, "nbytes", 0) for x in self.values.values() if type(x) is not float)
+        return 200 + 100 * len(self.values) + vectors
+
 
 def columns(rows: Iterable[Row]) -> dict[ScalarKey, Series]:
     """A vector becomes name/0, name/1, ..."""

@@ -17,6 +17,7 @@ from tb_layerview._core.errors import StorageError
 from tb_layerview._core.guard import Guard, attempt, cause_of
 from tb_layerview._core.histogram import Histogram
 from tb_layerview._core.peaks import Peaks
+from tb_layerview._core.run_labels import TRIAL
 from tb_layerview._events import manifest, metadata, origins
 from tb_layerview._events import marks as mark_records
 from tb_layerview._events import peaks as peak_records
@@ -70,6 +71,8 @@ class SegmentWriter:
     def open(self, first: Manifest) -> None:
         """Makes the run visible, even if the process is killed at once."""
         self.declare(first)
+        if (trial := first.config.get(TRIAL)) is not None:
+            self.submit(lambda sink: sink.label(metadata.TRIAL_TAG, str(trial)[:100]))
         if self.writes:
             with contextlib.suppress(OSError):  # The writer reports it, and tries again.
                 self._directory.make_directory()  # The next writer in this log_dir must see it.
@@ -100,8 +103,7 @@ class SegmentWriter:
     def scalars(self, row: Row) -> None:
         if self.writes:
             first, self._has_scalars = not self._has_scalars, True
-            vectors = sum(getattr(x, "nbytes", 0) for x in row.values.values() if type(x) is not float)
-            self._queue.put(row, 200 + 100 * len(row.values) + vectors, Rank.SCALAR, row.step, urgent=first)
+            self._queue.put(row, row.nbytes, Rank.SCALAR, row.step, urgent=first)
 
     def histograms(
         self,

@@ -19,7 +19,7 @@ class Sink:
         """Called whenever data comes in or goes out, so that long work is told from a hung disk."""
         self._pager = records.Pager()
         self._manifests: list[Record] = []
-        self._claim = b""
+        self._labels: dict[str, bytes] = {}
         self._segment = EventFile(directory, self._preamble)
         self._directories: dict[Location, EventFile] = {}
         self._files: dict[Location, bytes] = {}
@@ -33,10 +33,10 @@ class Sink:
             self._manifests.append(record)
         self.progress()
 
-    def claim(self, suffix: str) -> None:
-        """Declares the stock directories with this suffix part of the run."""
-        self._claim = records.frame_claim(suffix)
-        self._segment.pending += self._claim
+    def label(self, tag: str, text: str) -> None:
+        """Writes one of the empty records whose metadata says something of the run."""
+        self._labels[tag] = records.frame_label(tag, text)
+        self._segment.pending += self._labels[tag]
 
     def events(self, directory: Location, frames: bytes) -> None:
         """Adds stock events to a directory that stock tabs read."""
@@ -79,4 +79,4 @@ class Sink:
         return vanished
 
     def _preamble(self) -> bytes:
-        return self._claim + b"".join(map(self._pager.frame, self._manifests))
+        return b"".join([*self._labels.values(), *map(self._pager.frame, self._manifests)])

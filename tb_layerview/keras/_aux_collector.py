@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -29,6 +29,12 @@ def numeric_outputs(outputs: Any) -> list[Any]:
     """The tensors of numbers among a layer's outputs."""
     leaves = [outputs] if ops.is_tensor(outputs) else keras.tree.flatten(outputs)
     return [x for x in leaves if ops.is_tensor(x) and is_numeric(x)]
+
+
+def _names_in(outputs: Any) -> dict[int, str]:
+    """By the `id` of each output that has one."""
+    named = outputs._asdict() if hasattr(outputs, "_fields") else outputs
+    return {id(x): str(name) for name, x in named.items()} if isinstance(named, Mapping) else {}
 
 
 def _smallest(tensors: Sequence[Any]) -> dict[int, int]:
@@ -142,14 +148,16 @@ class AuxCollector:
         for path, result in self._taps.outputs:
             if path not in self._tree.layers:
                 continue
+            names = _names_in(result)
             for i, output in enumerate(numeric_outputs(result)):
+                place = path, calls[path], i, names.get(id(output), "")
                 if (reached := self.reach(output)) is None:
                     yield _aux_outputs.Unreachable(ACTIVATIONS, path), ops.zeros(())
                     continue
-                yield _aux_outputs.Activation(path, calls[path], i, False), self._backend.dense(reached)
+                yield _aux_outputs.Activation(*place, False), self._backend.dense(reached)
                 mask = _internals.mask_of(output)
                 if ops.is_tensor(mask) and (mask := self.reach(mask)) is not None:
-                    yield _aux_outputs.Activation(path, calls[path], i, True), ops.cast(mask, "bool")
+                    yield _aux_outputs.Activation(*place, True), ops.cast(mask, "bool")
             calls[path] += 1
 
     def logged(self, captured: Sequence[Captured]) -> Entries:

@@ -91,6 +91,7 @@ class Activation(NamedTuple):
     path: str
     call: int
     output: int
+    name: str
     is_mask: bool
 
 

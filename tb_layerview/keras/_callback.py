@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,11 +12,10 @@ import keras
 from tb_layerview._core.kinds import KINDS, check_kinds
 from tb_layerview._core.paths import PathFilter
 from tb_layerview._events.storage import locate
-from tb_layerview._runs import reading
+from tb_layerview._recorder.caller import Caller, close_abandoned
 from tb_layerview._session import arguments, frequency, resuming, workers
 from tb_layerview._writing.segment import check_writable
 from tb_layerview.keras import _backends
-from tb_layerview.keras._caller import Caller
 from tb_layerview.keras._embeddings import Embeddings
 from tb_layerview.keras._layers import check_model
 from tb_layerview.keras._observation import Observation
@@ -24,17 +24,6 @@ from tb_layerview.keras._step_override import StepOverride
 from tb_layerview.keras._stepper import Stepper
 
 _Logs = Mapping[str, Any] | None
-_unfinished: set[Observation] = set()
-
-
-def _close_abandoned(also: Observation | None = None) -> None:
-    """What an exception left open ends at the next call or read, and at the latest at exit."""
-    for left in [o for o in list(_unfinished) if o is also or not o.caller.is_running()]:
-        _unfinished.discard(left)
-        left.close(completed=False)
-
-
-reading.before_reading.append(_close_abandoned)
 
 
 class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
@@ -158,10 +147,12 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
             if self._observation:
                 self._observation.begin_pass(mode)
             return
-        _close_abandoned(self._observation)
+        if self._observation:
+            self._observation.caller.abandon()
+        close_abandoned()
         if workers.is_chief():
             check_writable(self._settings.log_dir)
-        self._outermost, self._observation = (mode, Caller()), None
+        self._outermost, self._observation = (mode, Caller("keras", ("fit", "evaluate", "predict"))), None
 
     def _override_step(self, mode: str) -> None:
         if self._outermost is None:
@@ -172,7 +163,7 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
             epoch = self._epoch if outermost == "train" else None
             epochs = (self.params or {}).get("epochs")
             self._observation = Observation(self.model, self._settings, caller, self._steppers, epoch, epochs)
-            _unfinished.add(self._observation)
+            caller.if_abandoned(functools.partial(self._observation.close, completed=False))
             if epoch is not None:
                 self._observation.begin_epoch(epoch, self._epoch_length())
             if mode != "train":
@@ -183,5 +174,5 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
         if self._outermost and self._outermost[0] == mode:
             observation, self._observation, self._outermost = self._observation, None, None
             if observation:
-                _unfinished.discard(observation)
+                observation.caller.finish()
                 observation.close(completed=True)

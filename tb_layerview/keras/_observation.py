@@ -13,13 +13,13 @@ from tb_layerview._core import marks
 from tb_layerview._events.storage import Location
 from tb_layerview._media.gallery import gallery_of
 from tb_layerview._recorder import active, traced_calls
+from tb_layerview._recorder.caller import Caller
 from tb_layerview._session import resuming
 from tb_layerview._session.schedule import Schedule
 from tb_layerview._session.session import Session
 from tb_layerview._training.model_tree import ModelTree
 from tb_layerview._training.step_monitor import StepMonitor, monitor_for
 from tb_layerview.keras import _backends, _internals, _run_config, _step_tensors
-from tb_layerview.keras._caller import Caller
 from tb_layerview.keras._curves import Curves, numbers_in
 from tb_layerview.keras._layers import Layers, tree_of
 from tb_layerview.keras._settings import Settings

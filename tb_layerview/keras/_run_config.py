@@ -7,9 +7,9 @@ from typing import Any
 import keras
 
 from tb_layerview._core.guard import attempt
+from tb_layerview._recorder.caller import Caller
 from tb_layerview._session.arguments import check_config
 from tb_layerview.keras import _internals
-from tb_layerview.keras._caller import Caller
 from tb_layerview.keras._curves import on_host
 
 _OPTIMIZER_SETTINGS = (

@@ -39,17 +39,18 @@ def gradients(step: Step, tree: ModelTree, notes: Notes) -> dict[str, Any]:
 
 
 def activations(step: Step, tree: ModelTree, notes: Notes) -> Activations:
-    calls: dict[tuple[str, int, int], list[Any]] = defaultdict(lambda: [None, None])
+    calls: dict[tuple[str, int, str, int], list[Any]] = defaultdict(lambda: [None, None])
     for meaning, tensor in step.aux.of(_aux_outputs.Activation):
-        calls[meaning.path, meaning.output, meaning.call][meaning.is_mask] = tensor
+        calls[meaning.path, meaning.output, meaning.name, meaning.call][meaning.is_mask] = tensor
     for path, arrays in step.relayed.items():
-        calls.update(((path, 0, -1 - i), [array, None]) for i, array in enumerate(arrays))
+        calls.update(((path, 0, "", -1 - i), [array, None]) for i, array in enumerate(arrays))
     found = Activations(tree)
-    for (path, position, _), (tensor, mask) in calls.items():
+    for (path, position, name, _), (tensor, mask) in calls.items():
         with notes.guard("Cannot read the activations", path):
-            found.add(path, position, tensor, mask, stable=True)
+            found.add(path, position, tensor, mask, name, stable=True)
+    seen = {path for path, *_ in calls}
     for lost, _ in step.aux.of(_aux_outputs.Unreachable):
-        if lost.kind == ACTIVATIONS and lost.path not in found.calls:
+        if lost.kind == ACTIVATIONS and lost.path not in seen:
             notes.missing([ACTIVATIONS], _INSIDE_CONTROL_FLOW, lost.path, warn=False)
     return found
 

@@ -10,9 +10,9 @@ import keras
 from tb_layerview._events import summaries
 from tb_layerview._events.storage import locate
 from tb_layerview._media.stock_directories import stock_directories_of
+from tb_layerview._recorder.caller import Caller
 from tb_layerview._session.session import Session
 from tb_layerview._writing import points
-from tb_layerview.keras._caller import Caller
 from tb_layerview.keras._graph import write_graph
 
 

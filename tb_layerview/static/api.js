@@ -52,9 +52,9 @@ export async function afterOverview() {
   }
 }
 
-/** The names of all runs in the logdir. @returns {Promise<string[]>} */
-export async function runNames() {
-  return JSON.parse(new TextDecoder().decode(await get("runs", {})));
+/** The name and label of each run in the logdir, and which to open. @returns {Promise<{labels: [string, string][], first: string | null}>} */
+export async function listRuns() {
+  return JSON.parse(new TextDecoder().decode(await get("_tab/runs", {})));
 }
 
 /** @param {string} route @param {Record<string, string>} params */

@@ -1,7 +1,7 @@
 // Keeps `state.names`, `state.loaded` and `state.model` in step with the logdir.
 
 import { MAX_RUNS, toggleRun } from "./actions.js";
-import { ask, OfflineError, runNames } from "./api.js";
+import { ask, listRuns, OfflineError } from "./api.js";
 import { isHidden, onReload } from "./host.js";
 import { buildModel } from "./model/layers.js";
 import { buildRun } from "./model/run.js";
@@ -39,11 +39,15 @@ async function refresh() {
 }
 
 async function readSelected() {
-  const names = await runNames();
-  update({ names, offline: false });
-  // Numbered and dated names put the newest run last.
-  if (!state.runs.length && names.length) {
-    toggleRun(names[names.length - 1]);
+  const { labels, first } = await listRuns();
+  const relabelled = labels.some(([name, label]) => state.labels.get(name) !== label);
+  update({
+    names: labels.map(([name]) => name),
+    labels: relabelled ? new Map(labels) : state.labels,
+    offline: false,
+  });
+  if (!state.runs.length && first !== null) {
+    toggleRun(first);
     // That asks for another refresh, which this one makes needless.
     await Promise.resolve();
     again = false;
@@ -71,6 +75,12 @@ async function readRun(name) {
   const [progress, layout, marks] = await Promise.all([asked, get("layout"), get("marks")]);
   const unchanged = progress === old?.progress && layout === old.layout && marks === old.marks;
   const run = unchanged ? old.run : buildRun(name, progress, layout, marks);
-  known.set(name, { progress, layout, marks, run, confirmed: !!old?.confirmed || progress === old?.progress });
+  known.set(name, {
+    progress,
+    layout,
+    marks,
+    run,
+    confirmed: !!old?.confirmed || progress === old?.progress,
+  });
   return run;
 }

@@ -39,6 +39,8 @@ export const state = {
   ...VIEW_DEFAULTS,
   /** Every run in the logdir; null until the server has answered. */
   names: /** @type {string[] | null} */ (null),
+  /** What a person is shown for each of `names`. */
+  labels: /** @type {Map<string, string>} */ (new Map()),
   /** The selected runs that have been read. The first one gives the tree its order and paths. */
   loaded: /** @type {import("./model/run.js").Run[]} */ ([]),
   /** The layers of `loaded`, merged. Unlike `loaded` it stays the same object while a run grows. */
@@ -54,6 +56,9 @@ export const state = {
 };
 
 /** @typedef {keyof typeof state} Key */
+
+/** @param {string} name of a run */
+export const labelOf = (name) => state.labels.get(name) ?? name;
 
 /** @type {{keys: Key[] | null, react: (changed: Set<Key>) => void}[]} */
 const watchers = [];

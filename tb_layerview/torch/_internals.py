@@ -66,6 +66,10 @@ def members(module: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]
     return parameters, {name: value for name, value in buffers.items() if name not in transient}, children
 
 
+def is_loss(module: Any) -> bool:
+    return isinstance(module, torch.nn.modules.loss._Loss)
+
+
 def compile_only_inline(function: Callable[..., Any]) -> None:
     """torch.compile still traces `function` as part of a caller, but makes no graph of it alone."""
     torch._dynamo.eval_frame.skip_code(function.__code__)

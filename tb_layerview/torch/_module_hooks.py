@@ -16,7 +16,8 @@ from tb_layerview._core.guard import Guard
 from tb_layerview._training.model_tree import ModelTree
 from tb_layerview.torch import _internals
 from tb_layerview.torch._held_calls import HeldCall
-from tb_layerview.torch._nested import all_tensors, outputs_in
+from tb_layerview.torch._masks import masked_modules, nearest
+from tb_layerview.torch._nested import all_tensors, named_outputs, outputs_in
 
 FAILURE = "Cannot record a step"
 _MOST_CALLS = 16
@@ -29,7 +30,7 @@ class Listener(Protocol):
 
     def pass_ends(self, outputs: list[Any], *, training: bool) -> None: ...
 
-    def output(self, path: str, position: int, tensor: Any, *, training: bool) -> None:
+    def output(self, path: str, position: int, tensor: Any, mask: Any, name: str, *, training: bool) -> None:
         """While the hooks are armed, for each tensor that a module returns."""
 
 
@@ -53,7 +54,11 @@ class ModuleHooks:
         self.calls = _NO_CALLS
         self.follow(tree)
         self._entries = [_Entry(self, module, path) for path, module in _entry_points(tree, tree.root)]
-        self._taps = [_Tap(self, module, path) for path, module in tree.layers.items() if outputs]
+        self.masks = masked_modules(tree) if outputs else {}
+        self._mask_takers = [_MaskTaker(self, tree.all_layers[path], path) for path in self.masks]
+        self._taps = [
+            _Tap(self, m, p) for p, m in tree.layers.items() if outputs and not _internals.is_loss(m)
+        ]
         self._handles: list[tuple[Any, Any]] = []
         self._scripting = contextlib.ExitStack()
         self._scripting.enter_context(_internals.SCRIPTING.listening(self._detached))
@@ -76,6 +81,8 @@ class ModuleHooks:
         """
         calls = [call for call in reversed(self.calls) if call.path is not None]
         output, self.output, self.calls = self.output, None, _NO_CALLS
+        for masks in self.masks.values():
+            masks.clear()
         self.in_pass = False  # Compiled code that raises has not reset it.
         return [call for call in calls if call.training] or calls, output
 
@@ -87,6 +94,8 @@ class ModuleHooks:
     def _attach(self) -> None:
         for tap in self._taps:
             self._keep(tap.module, "register_forward_hook", tap)
+        for taker in self._mask_takers:
+            self._keep(taker.module, "register_forward_pre_hook", taker, with_kwargs=True)
         for entry in self._entries:
             # The user's own hooks may change the inputs, and will again in a repeat.
             self._keep(entry.module, "register_forward_pre_hook", entry, with_kwargs=True, prepend=True)
@@ -161,9 +170,18 @@ class _Exit(_Hook):
                 hooks.output = outputs_in(output)[:1]
 
 
+class _MaskTaker(_Hook):
+    def __call__(self, module: Any, args: Any, kwargs: Any) -> None:
+        if not self.hooks.armed or module is not self.module:
+            return
+        if not torch.compiler.is_compiling() or (not _is_exporting() and _internals.may_change_objects()):
+            self.hooks.masks[self.path].take(args, kwargs)
+
+
 class _Tap(_Hook):
     def __init__(self, hooks: ModuleHooks, module: Any, path: str) -> None:
         super().__init__(hooks, module, path)
+        self.masks = nearest(hooks.masks, path)
         number = next(_numbers)
         _taps[number] = self
         # As a tensor it is an input of the graph, so blocks that are compiled alike share one.
@@ -173,12 +191,13 @@ class _Tap(_Hook):
         hooks = self.hooks
         if not hooks.armed or module is not self.module or not (hooks.in_pass or torch.is_grad_enabled()):
             return
+        mask = None if self.masks is None else self.masks.of(args)
         if not torch.compiler.is_compiling():
-            _eagerly(hooks, _show, self, output, 0)
+            _eagerly(hooks, _show_all, self, output, mask)
         elif not _is_exporting():
             # An operator of our own stays in the graph, so nothing breaks it.
-            for position, tensor in enumerate(outputs_in(output)):
-                _OBSERVE(tensor.detach(), self.number, position)
+            for position, (name, tensor) in enumerate(named_outputs(output)):
+                _OBSERVE(tensor.detach(), self.number, position, mask, name)
 
 
 def _is_exporting() -> bool:
@@ -212,31 +231,36 @@ def _leave(hooks: ModuleHooks, output: Any) -> None:
         hooks.listener.pass_ends(list(all_tensors(output)), training=hooks.root.training)
 
 
-def _show(tap: _Tap, output: Any, first: int) -> None:
+def _show_all(tap: _Tap, output: Any, mask: Any) -> None:
+    for position, (name, tensor) in enumerate(named_outputs(output)):
+        _show(tap, tensor, position, mask, name)
+
+
+def _show(tap: _Tap, tensor: Any, position: int, mask: Any, name: str) -> None:
     hooks = tap.hooks
-    for position, tensor in enumerate(outputs_in(output), first):
-        with hooks.guard("Cannot read the activations", tap.path):
-            training = tap.module.training or hooks.root.training
-            hooks.listener.output(tap.path, position, tensor.detach(), training=training)
+    with hooks.guard("Cannot read the activations", tap.path):
+        training = tap.module.training or hooks.root.training
+        visible = tap.masks.visible(mask, tensor) if tap.masks else None
+        hooks.listener.output(tap.path, position, tensor.detach(), visible, name, training=training)
 
 
-def _observe(tensor: Any, number: Any, position: int) -> None:
+def _observe(tensor: Any, number: Any, position: int, mask: Any, name: str) -> None:
     """Runs inside a compiled graph."""
     if tap := _taps.get(int(number)):
-        _eagerly(tap.hooks, _show, tap, tensor, position)
+        _eagerly(tap.hooks, _show, tap, tensor, position, mask, name)
 
 
 _numbers = itertools.count()
 _taps: weakref.WeakValueDictionary[int, _Tap] = weakref.WeakValueDictionary()
-for _hook in (_Tap, _Entry, _Exit):
+for _hook in (_Tap, _MaskTaker, _Entry, _Exit):
     _internals.compile_only_inline(_hook.__call__)
 
 _library = torch.library.Library("tb_layerview", "DEF")
 _library.define(
-    "observe(Tensor tensor, Tensor number, int position) -> ()",
+    "observe(Tensor tensor, Tensor number, int position, Tensor? mask, str name) -> ()",
     # The replay of a CUDA graph would skip it.
     tags=[torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else [],
 )
 _library.impl("observe", torch.compiler.disable(_observe), "CompositeExplicitAutograd")
-torch.library.register_fake("tb_layerview::observe", lambda tensor, number, position: None, lib=_library)
+torch.library.register_fake("tb_layerview::observe", lambda *arguments: None, lib=_library)
 _OBSERVE = torch.fx.node.has_side_effect(torch.ops.tb_layerview.observe.default)

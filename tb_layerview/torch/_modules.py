@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -31,7 +32,11 @@ _CHANNELS_FIRST = ("Conv", "BatchNorm", "SyncBatchNorm", "InstanceNorm", "GroupN
 
 class Modules:
     def children(self, layer: Any) -> Iterable[tuple[str, Any]]:
-        return [(name, _internals.uncompiled(child)) for name, child in _internals.members(layer)[2].items()]
+        metric = getattr(sys.modules.get("torchmetrics"), "Metric", ())
+        children = _internals.members(layer)[2].items()
+        return [
+            (name, _internals.uncompiled(child)) for name, child in children if not isinstance(child, metric)
+        ]
 
     def weights(self, layer: Any) -> Iterable[tuple[str, Any]]:
         parameters, buffers, _ = _internals.members(layer)

@@ -24,17 +24,24 @@ def all_tensors(value: Any) -> Iterator[Any]:
 
 
 def outputs_in(output: Any) -> list[Any]:
-    """The first few dense tensors of what a module returns. torch.compile traces this."""
+    return [tensor for _, tensor in named_outputs(output)]
+
+
+def named_outputs(output: Any, name: str = "") -> list[tuple[str, Any]]:
+    """The first few dense tensors of what a module returns, with any names. torch.compile traces this."""
     if isinstance(output, torch.Tensor):
-        return [output] if output.layout == torch.strided and not output.is_nested else []
-    if isinstance(output, dict):
-        output = list(output.values())
+        return [(name, output)] if output.layout == torch.strided and not output.is_nested else []
     if isinstance(output, nn.utils.rnn.PackedSequence):
-        return [output.data]
+        return [(name, output.data)]
+    parts = []
+    if isinstance(output, dict):
+        parts = [(str(key), part) for key, part in output.items()]
+    elif isinstance(output, (tuple, list)):
+        fields = getattr(type(output), "_fields", None)
+        parts = [(fields[i] if fields else name and str(i), part) for i, part in enumerate(output)]
     found = []
-    if isinstance(output, (tuple, list)):
-        for part in output[:MOST_OUTPUTS]:
-            found += outputs_in(part)
+    for key, part in parts[:MOST_OUTPUTS]:
+        found += named_outputs(part, f"{name}_{key}" if name else key)
     return found[:MOST_OUTPUTS]
 
 

@@ -30,7 +30,7 @@ def unwrap(optimizer: Any, scaler: Any) -> tuple[list[Any], Any]:
         scaler = scaler or _scaler_of(level)
         level = _inner(level)
     hooked = [x for x in chain if isinstance(x, torch.optim.Optimizer) and _internals.takes_step_hooks(x)]
-    if chain and not hooked:
+    if chain and not hooked and not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "step")):
         raise ArgumentTypeError(
             "optimizer must be a torch.optim.Optimizer, a wrapper around one, or None, not "
             f"{type(optimizer).__name__}."

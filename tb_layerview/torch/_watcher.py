@@ -6,10 +6,11 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from tb_layerview._core import overrides
 from tb_layerview._core.kinds import ACTIVATIONS, GRADIENTS, TABLE
 from tb_layerview._core.paths import PathFilter
 from tb_layerview._measuring.torch_adapter import is_capturing
@@ -41,6 +42,16 @@ class _Watchers(list["Watcher"]):
     """Those of one session."""
 
 
+class _Expected(NamedTuple):
+    """What a trainer knows of a step before it is made."""
+
+    step: int | None = None
+    epoch: int | None = None
+    batch: int | None = None
+    ends_epoch: bool = False
+    last: bool = False
+
+
 def _itself(weight: Any) -> Any:
     return weight
 
@@ -61,6 +72,7 @@ class Watcher:
         self._has_activations = False
         self._step: int | None = None
         """The step under way; None after a second update within one step of the run."""
+        self._expected = _Expected()
         self._peers = session.extension(_Watchers, _Watchers)
         self._removal = contextlib.ExitStack()
         self._removal.callback(self._hooks.remove)
@@ -86,6 +98,27 @@ class Watcher:
             self._look_again()
             self._monitor.finish(self._end(), _itself)
 
+    def expect(self, epoch: int | None, batch: int | None, *, ends_epoch: bool, last: bool) -> None:
+        """Of the run's next step."""
+        self._expected = _Expected(self._session.step + 1, epoch, batch, ends_epoch, last)
+        self._plan()
+
+    def end_epoch(self, epoch: int) -> None:
+        self._monitor.end_epoch(self._session.step, epoch, _itself, last=False)
+
+    def count_calls_of(self, optimizer: Any) -> None:
+        """Makes the run's steps those of an optimizer that takes no hooks."""
+        step = optimizer.step
+
+        @functools.wraps(step)
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            result = step(*args, **kwargs)
+            self._session.step += self._peers[:1] == [self]
+            return result
+
+        with self._guarded():
+            self._removal.callback(overrides.place(optimizer, "step", counted))
+
     def pass_begins(self) -> None:
         with self._session.schedule.budget.spending(CHECKS):
             if not self._session.scalars.is_waiting:  # Otherwise the loss arrives with the next norms.
@@ -96,10 +129,11 @@ class Watcher:
         if training:
             self._record_activations()
 
-    def output(self, path: str, position: int, tensor: Any, *, training: bool) -> None:
+    def output(self, path: str, position: int, tensor: Any, mask: Any, name: str, *, training: bool) -> None:
         if self._hooks.armed:
             with self._session.schedule.timed():
-                self._passes.current(self._monitor.tree, training=training).add(path, position, tensor)
+                activations = self._passes.current(self._monitor.tree, training=training)
+                activations.add(path, position, tensor, mask, name)
 
     def _explain_gaps(self) -> None:
         self._lacks_optimizer("watch was given no optimizer.", warn=False)
@@ -114,7 +148,15 @@ class Watcher:
                     self._look_again()
                 self._monitor.pass_step(now, _itself)
             self._step = now + 1
-            self._hooks.armed = self._monitor.plan(self._step)
+            self._arm(self._step)
+
+    def _arm(self, step: int, since: int | None = None) -> None:
+        known = self._known_of(step)
+        ends_epoch = known.epoch if known.ends_epoch else None
+        self._hooks.armed = self._monitor.plan(step, since=since, ends_epoch=ends_epoch, last=known.last)
+
+    def _known_of(self, step: int) -> _Expected:
+        return self._expected if self._expected.step == step else _Expected()
 
     def _end(self) -> int:
         """Records what is left, and returns the last step."""
@@ -170,6 +212,10 @@ class TrainingWatcher(Watcher):
         if self._monitor.records(GRADIENTS):
             self._removal.enter_context(_internals.CLIPPING.listening(self._before_clipping))
         self._hooks.holds_output = scaler is not None or not self._monitor.records(GRADIENTS)
+
+    @property
+    def has_updated(self) -> bool:
+        return self._updater.has_updated
 
     def pass_begins(self) -> None:
         if not self._updating:
@@ -232,6 +278,8 @@ class TrainingWatcher(Watcher):
                     second_look, monitor.tree, calls, self._chain[-1], updated=updated
                 ),
                 evaluation_mode=bool(calls) and not calls[0].training,
+                epoch=self._known_of(self._step).epoch,
+                batch=self._known_of(self._step).batch,
                 gradients=gradients if monitor.due else {},
                 gradient_scale=scale or 1.0,
                 activations=activations,
@@ -239,7 +287,7 @@ class TrainingWatcher(Watcher):
         )
         monitor.before_update(_itself, lambda: list(gradients))
         if activations is not None:
-            self._has_activations |= bool(activations.calls)
+            self._has_activations |= bool(activations.outputs)
             if not self._has_activations and monitor.tree.layers:
                 self._notes.missing([ACTIVATIONS], _NO_PASS, monitor.tree.root or None, warn=False)
 
@@ -258,8 +306,10 @@ class TrainingWatcher(Watcher):
         step = self._counter.next_step(self._updater)
         if step != self._step:
             self._step, self._passes = step, Passes()
-        since = self._counter.last_seen(self._updater)
-        self._hooks.armed = step is not None and self._monitor.plan(step, since=since)
+        if step is None:
+            self._hooks.armed = False
+        else:
+            self._arm(step, self._counter.last_seen(self._updater))
 
     def _end(self) -> int:
         gradients = self._gradients.present(self._monitor.tree) if self._monitor.records(GRADIENTS) else {}

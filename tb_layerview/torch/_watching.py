@@ -13,6 +13,7 @@ from tb_layerview._core.errors import ArgumentTypeError, LayerViewError
 from tb_layerview._core.kinds import KINDS, TABLE, check_kinds
 from tb_layerview._core.paths import PathFilter
 from tb_layerview._recorder import active
+from tb_layerview._session.session import Session
 from tb_layerview.torch import _optimizer_hooks, _sharding
 from tb_layerview.torch._watcher import TrainingWatcher, Watcher
 
@@ -49,17 +50,39 @@ def watch(
         raise LayerViewError(
             "watch needs an active recorder. Call it inside `with tb_layerview.Recorder(log_dir):`."
         )
+    watcher = attach(session, model, optimizer, scaler, chosen, replace(selection, root=prefix))
+    if optimizer is not None and not chain:
+        watcher.count_calls_of(optimizer)
+    return Watch(watcher)
+
+
+def attach(
+    session: Session, model: Any, optimizer: Any, scaler: Any, kinds: frozenset[str], selection: PathFilter
+) -> Watcher:
+    """The model's path is the selection's root."""
+    chain, scaler = _optimizer_hooks.unwrap(optimizer, scaler)
     module, wrappers = _sharding.unwrap(model)
+    root = selection.root
     if _sharding.is_flattened(module):
-        lost = sorted(kind for kind in chosen if TABLE[kind].of_weights)
-        session.notes.missing(lost, _sharding.FLATTENED, prefix or None)
-        chosen = chosen.difference(lost)
-    selection = replace(selection, root=prefix, wrappers=wrappers)
-    watcher = (TrainingWatcher if chain else Watcher)(session, module, prefix, selection, chosen)
+        lost = sorted(kind for kind in kinds if TABLE[kind].of_weights)
+        session.notes.missing(lost, _sharding.FLATTENED, root or None)
+        kinds = kinds.difference(lost)
+    if optimizer is not None and not chain:
+        reason = f"{type(optimizer).__name__} takes no step hooks, so its updates cannot be seen."
+        kinds = without_optimizer(session, kinds, reason, root)
+    selection = replace(selection, wrappers=wrappers)
+    watcher = (TrainingWatcher if chain else Watcher)(session, module, root, selection, kinds)
     if isinstance(watcher, TrainingWatcher):
         watcher.follow(chain, scaler)
     watcher.start()
-    return Watch(watcher)
+    return watcher
+
+
+def without_optimizer(session: Session, kinds: frozenset[str], reason: str, root: str) -> frozenset[str]:
+    """Warns of the kinds that need one, and returns the others."""
+    lost = [kind for kind in KINDS if kind in kinds and TABLE[kind].needs_optimizer]
+    session.notes.missing(lost, reason, root or None)
+    return kinds.difference(lost)
 
 
 class Watch:

@@ -44,11 +44,19 @@ class Model(nn.Module):
         return self.out(self.softmax(self.mask(hidden)) + self.fault(self.gate(x[:, :1])))
 
 
+def build(job, cls=Model):
+    torch.manual_seed(0)
+    model = cls(job).to(DEVICE)
+    return model, (torch.optim.Adam if job.adam else torch.optim.SGD)(model.parameters(), job.rate)
+
+
+def weights_of(model):
+    return {name.replace(".", "/"): value.cpu().numpy() for name, value in model.state_dict().items()}
+
+
 def train(job, log_dir=None):
     """Returns the final weights by path. Without a `log_dir` the run is not watched."""
-    torch.manual_seed(0)
-    model = Model(job).to(DEVICE)
-    optimizer = (torch.optim.Adam if job.adam else torch.optim.SGD)(model.parameters(), job.rate)
+    model, optimizer = build(job)
     scaler = torch.amp.GradScaler(DEVICE, job.loss_scale or 1.0, enabled=bool(job.loss_scale))
     options = dict(job.options)
     frequency = options.pop("histogram_freq", "auto")
@@ -62,4 +70,4 @@ def train(job, log_dir=None):
             scaler.step(optimizer)
             scaler.update()
             lv.log_scalars({"loss": loss})
-    return {name.replace(".", "/"): value.cpu().numpy() for name, value in model.state_dict().items()}
+    return weights_of(model)

@@ -47,7 +47,7 @@ def test_a_job_is_one_run_that_matches_one_process_on_the_same_global_batch(runs
 @pytest.mark.parametrize("case", ["ddp", "fsdp"])
 def test_what_is_from_one_worker_only_is_labelled(runs, case):
     (note,) = runs[case].notes
-    assert "activations and the values of a batch are the first worker's alone" in note.reason
+    assert "activations and the values that a batch logs are the first worker's alone" in note.reason
     assert set(runs[case].histograms("1", kind="activations").count) == {4 * 45}
 
 

@@ -13,8 +13,8 @@ import pytest
 
 import tb_layerview as lv
 from tb_layerview._recorder import active
+from tb_layerview._recorder.caller import Caller
 from tb_layerview.keras import LayerView
-from tb_layerview.keras._caller import Caller
 from tests.keras.models import BATCH, assert_snapshot, data, fit, mlp, sgd_by_hand
 
 pytestmark = pytest.mark.slow
@@ -230,7 +230,7 @@ def test_reading_an_argument_of_fit_keeps_none_of_its_other_variables_alive():
 def fit(batch_size):
     iterator = set()
     alive = weakref.ref(iterator)
-    found = Caller().variable("batch_size")
+    found = Caller("keras", ["fit"]).variable("batch_size")
     iterator = None
     return found, batch_size, alive()
 """

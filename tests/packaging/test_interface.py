@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 pytestmark = pytest.mark.slow
-PACKAGES = ["tb_layerview", *(f"tb_layerview.{name}" for name in ("keras", "tensorflow", "tfp", "torch"))]
+FRAMEWORKS = ("keras", "lightning", "optax", "tensorflow", "tfp", "torch", "transformers")
+PACKAGES = ["tb_layerview", *(f"tb_layerview.{name}" for name in FRAMEWORKS)]
 
 
 def signature(function):
@@ -38,7 +39,9 @@ def interface():
             for attribute, member in sorted(vars(thing).items()):
                 if isinstance(member, property) and not attribute.startswith("_"):
                     yield f"{full}.{attribute}"
-                elif inspect.isfunction(member) and not attribute.startswith(("_", "on_", "set_model")):
+                elif inspect.isfunction(member) and not attribute.startswith(
+                    ("_", "on_", "set_model", "teardown")
+                ):
                     yield f"{full}.{attribute}{signature(member)}"
 
 

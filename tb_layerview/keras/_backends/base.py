@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from tb_layerview._measuring import safe_norms
 from tb_layerview.keras import _internals
 from tb_layerview.keras._taps import Applied
 
@@ -19,9 +20,6 @@ Around = Callable[[Callable[[], Any], Any], tuple[Any, dict[str, Any]]]
 StepFunction = Callable[[Any, Any], tuple[Any, dict[str, Any], Any]]
 """From a state and one batch to the step's outputs, our auxiliary outputs and the next state."""
 
-SHRINK = 2.0**-80
-"""Times this, no sum of squares of finite float32 values overflows."""
-_HUGE = 1e10
 _TINY = 2.0**-40
 """Times this, no sum of finite float32 values does."""
 
@@ -145,13 +143,7 @@ class Backend(abc.ABC):
 
     def norms(self, model: Any, tensors: Sequence[Any]) -> Any:
         """The vector of their L2 norms, finite even where the squares overflow."""
-        wide = [ops.cast(tensor, "float32") for tensor in tensors]
-        # Without the `where`, XLA would square first and then shrink.
-        small = [ops.where(ops.abs(x) > _HUGE, x * SHRINK, 0.0) for x in wide]
-        plain, shrunk = (
-            ops.sqrt(ops.stack([ops.sum(ops.square(x)) for x in each])) for each in (wide, small)
-        )
-        return ops.where(ops.isinf(plain), shrunk / SHRINK, plain)
+        return safe_norms.norms(ops, [ops.cast(tensor, "float32") for tensor in tensors])
 
     def stack(self, scalars: Sequence[Any]) -> Any:
         return ops.stack(list(scalars))

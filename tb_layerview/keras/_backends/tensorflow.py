@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tb_layerview._core.guard import attempt
+from tb_layerview._measuring.safe_norms import SHRINK
 from tb_layerview._measuring.tensorflow_adapter import summed_rows
 from tb_layerview.keras import _internals
 from tb_layerview.keras._backends import base, random_streams, replicas
@@ -151,8 +152,8 @@ class TensorFlow(base.Backend):
         plain = tf.sqrt(2 * tf.stack([tf.nn.l2_loss(x) for x in wide]))
 
         def rescaled() -> Any:
-            shrunk = tf.sqrt(2 * tf.stack([tf.nn.l2_loss(x * base.SHRINK) for x in wide]))
-            return tf.where(tf.math.is_inf(plain), shrunk / base.SHRINK, plain)
+            shrunk = tf.sqrt(2 * tf.stack([tf.nn.l2_loss(x * SHRINK) for x in wide]))
+            return tf.where(tf.math.is_inf(plain), shrunk / SHRINK, plain)
 
         return tf.cond(tf.reduce_any(tf.math.is_inf(plain)), rescaled, lambda: plain)
 

@@ -4,6 +4,7 @@ import { lineKey } from "../dom.js";
 import { ESS_A_CHAIN, essText, R_HAT, rHatText } from "../model/chains.js";
 import { whole } from "../model/format.js";
 import { nearest } from "../model/sorted.js";
+import { labelOf } from "../state.js";
 import { clipped, inside, line, nonFiniteTicks, rule, yAxis } from "./drawing.js";
 import { color } from "./palette.js";
 import { linear, padded, range } from "./scales.js";
@@ -22,7 +23,7 @@ export function convergenceSpec(run, name, measure) {
   const [curves, isRHat] = [CURVES[measure], measure === "R-hat"];
   return {
     kind: "chain",
-    title: `${measure} of ${name} in ${run}`,
+    title: `${measure} of ${name} in ${labelOf(run)}`,
     caption: () => [measure, ...(isRHat ? [] : curves.map((curve) => lineKey(curve.name, curve.dash)))],
     height: HEIGHT,
     paint(plot) {

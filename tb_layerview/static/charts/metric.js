@@ -5,7 +5,7 @@ import { counted, exact, number, whole } from "../model/format.js";
 import { epochClock, keysOf, STEPS, smoothed, timeClock } from "../model/metrics.js";
 import { eventsNear } from "../model/run.js";
 import { nearest } from "../model/sorted.js";
-import { state } from "../state.js";
+import { labelOf, state } from "../state.js";
 import { envelope, valueScale } from "./curves.js";
 import { clipped, inside, line, nonFiniteTicks, rule, xAxis, yAxis } from "./drawing.js";
 import { markDetails, runMarks } from "./marks.js";
@@ -129,7 +129,7 @@ function paint(plot, name, side, spikes) {
   const pins = state.loaded.flatMap((run, i) =>
     (spikes && side === "batch" ? run.marks("Spike") : []).map(({ step }) => ({
       x: across(clocks[i])(step),
-      label: `Open the spike at step ${whole(step)} of ${run.name}`,
+      label: `Open the spike at step ${whole(step)} of ${labelOf(run.name)}`,
       color: state.loaded.length > 1 ? runColor(run.name) : color("warning"),
       act: () => openSpike(run, step),
     })),
@@ -264,7 +264,7 @@ function describe({ run, split, view, superseded, passes, points }, i, step) {
   const value = nonfinite[i] === count[i] ? "NaN or Inf" : exact(mean[i]) + spread;
   return {
     color: superseded ? color("superseded") : strokeOf(run.name, split).stroke,
-    name: `${state.loaded.length > 1 ? `${run.name} ` : ""}${split} ${view}${superseded ? ", superseded" : ""}${where}`,
+    name: `${state.loaded.length > 1 ? `${labelOf(run.name)} ` : ""}${split} ${view}${superseded ? ", superseded" : ""}${where}`,
     value: value + (several && nonfinite[i] ? `; ${whole(nonfinite[i])} NaN or Inf` : ""),
   };
 }

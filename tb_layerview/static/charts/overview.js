@@ -6,7 +6,7 @@ import { splitFor } from "../model/layers.js";
 import { eventsNear } from "../model/run.js";
 import { nearest } from "../model/sorted.js";
 import { kindsOf, STATISTICS } from "../model/statistics.js";
-import { state } from "../state.js";
+import { labelOf, state } from "../state.js";
 import { clipped, line, rule, xAxis } from "./drawing.js";
 import {
   cellText,
@@ -46,7 +46,8 @@ export function heatSpec(subject, index) {
   const { statistic, runs, ratio } = subject;
   const split = splitOf(statistic, runs[index]);
   const named = split === "train" && state.split === "train" ? "" : `, ${split}`;
-  const of = ratio ? `${runs[1]} ÷ ${runs[0]}${named}, on the steps they share` : runs[index] + named;
+  const labels = runs.map(labelOf);
+  const of = ratio ? `${labels[1]} ÷ ${labels[0]}${named}, on the steps they share` : labels[index] + named;
   return {
     kind: "overview",
     title: `${STATISTICS[statistic].label} of ${of}`,
@@ -233,7 +234,7 @@ function paintProfile(plot, subject) {
   }
   const step = all[0].steps[columns[0]];
   const names = all.map(
-    (grid, i) => `${ratio ? "ratio" : grid.run} at step ${whole(grid.steps[columns[i]])}`,
+    (grid, i) => `${ratio ? "ratio" : labelOf(grid.run)} at step ${whole(grid.steps[columns[i]])}`,
   );
   return {
     area,

@@ -2,6 +2,7 @@
 
 import { exact, whole } from "../model/format.js";
 import { nearest } from "../model/sorted.js";
+import { labelOf } from "../state.js";
 import { enlarge } from "./chart.js";
 import { envelope, valueScale } from "./curves.js";
 import { inside, line, nonFiniteTicks, xAxis, yAxis } from "./drawing.js";
@@ -12,7 +13,7 @@ import { counting, padded } from "./scales.js";
 export function openPass(run, name, split, step) {
   enlarge({
     kind: "pass",
-    title: `${name}: the batches of a ${split} pass of ${run}`,
+    title: `${name}: the batches of a ${split} pass of ${labelOf(run)}`,
     height: 0,
     paint(plot) {
       const frame = plot.read("pass", { run, name, split, step, buckets: 1000 });

@@ -1,7 +1,7 @@
 // The picture of a weight, at the cursor or as shortly before it as TensorBoard has kept one.
 
 import { number, whole } from "../model/format.js";
-import { state } from "../state.js";
+import { labelOf, state } from "../state.js";
 
 const MARGIN = 2;
 
@@ -35,7 +35,7 @@ export function paintPicture(plot, { run, path, split }) {
   return {
     area: { left: MARGIN, top, right: MARGIN + width, bottom: top + height },
     remark: `step ${whole(meta.step)}, ±${limit}`,
-    tip: () => ({ title: `${run}, step ${whole(meta.step)}`, rows }),
+    tip: () => ({ title: `${labelOf(run)}, step ${whole(meta.step)}`, rows }),
     table: () => [
       ["run", "path", "step", "colour limit"],
       [run, path, meta.step, meta.limit ?? ""],

@@ -2,7 +2,7 @@
 
 import { h } from "../dom.js";
 import { csv } from "../model/format.js";
-import { state } from "../state.js";
+import { labelOf, state } from "../state.js";
 import { FONT, label } from "./drawing.js";
 import { color, runColor } from "./palette.js";
 
@@ -23,8 +23,8 @@ export function savePng(title, source) {
   context.font = FONT;
   let x = 6;
   for (const { name } of state.loaded) {
-    label(context, `● ${name}`, x, 31, "left", runColor(name));
-    x += context.measureText(`● ${name}`).width + 10;
+    label(context, `● ${labelOf(name)}`, x, 31, "left", runColor(name));
+    x += context.measureText(`● ${labelOf(name)}`).width + 10;
   }
   canvas.toBlob((blob) => blob && download(title, "png", blob));
 }

@@ -4,6 +4,7 @@ import { goTo } from "../actions.js";
 import { h } from "../dom.js";
 import { exact, number, whole } from "../model/format.js";
 import { nearest } from "../model/sorted.js";
+import { labelOf } from "../state.js";
 import { enlarge } from "./chart.js";
 import { label, line, rule, xAxis } from "./drawing.js";
 import { cellText, drawCells, drawLegend, drawRowNames, LEGEND_HEIGHT, rowAt, shadesFor } from "./heat.js";
@@ -25,7 +26,7 @@ export function openSpike(run, step) {
   const dialog = enlarge(
     {
       kind: "spike",
-      title: `Spike at step ${whole(step)} of ${run.name}`,
+      title: `Spike at step ${whole(step)} of ${labelOf(run.name)}`,
       caption: () => ["Gradient norm of each layer; a click goes to that layer"],
       height: 0,
       tallest: LOSS_HEIGHT + 48 + 20 * layers,

@@ -2,7 +2,7 @@
 
 import { zoomWindow } from "../actions.js";
 import { exact, percent, whole } from "../model/format.js";
-import { state } from "../state.js";
+import { labelOf, state } from "../state.js";
 import { label, rule } from "./drawing.js";
 import { color, runColor } from "./palette.js";
 import { decadeTicks, linear, padded, withTails } from "./scales.js";
@@ -86,7 +86,11 @@ export function statisticsTip(all, indices) {
   const title = `Step ${whole(all[0].columns.steps[indices[0]])}`;
   if (all.length === 1) return { title, notes, rows: figures[0] };
   const rows = all.flatMap(({ source, columns }, n) => [
-    { name: source.run, color: runColor(source.run), value: `step ${whole(columns.steps[indices[n]])}` },
+    {
+      name: labelOf(source.run),
+      color: runColor(source.run),
+      value: `step ${whole(columns.steps[indices[n]])}`,
+    },
     ...figures[n].slice(0, all.length > 3 ? 2 : 6),
   ]);
   return { title, notes, rows };

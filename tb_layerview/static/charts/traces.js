@@ -4,7 +4,7 @@ import { domain, zoomWindow } from "../actions.js";
 import { h } from "../dom.js";
 import { counted, exact, whole } from "../model/format.js";
 import { nearest } from "../model/sorted.js";
-import { state } from "../state.js";
+import { labelOf, state } from "../state.js";
 import { envelope } from "./curves.js";
 import { band, clipped, inside, label, line, nonFiniteTicks, xAxis, yAxis } from "./drawing.js";
 import { runMarks } from "./marks.js";
@@ -75,7 +75,7 @@ export function traceSpec(subject) {
   const averaged = stat && AVERAGED.includes(name);
   return {
     kind: "chain",
-    title: `${title} in ${run}`,
+    title: `${title} in ${labelOf(run)}`,
     caption: () => [stat ? h("b", {}, title) : "trace"],
     height: HEIGHT,
     paint(plot) {
@@ -190,7 +190,7 @@ function tipAt({ meta, columns: { first, last, diverging } }, chains, i) {
 export function densitySpec(subject) {
   return {
     kind: "chain",
-    title: `density of ${subject.name} in ${subject.run}`,
+    title: `density of ${subject.name} in ${labelOf(subject.run)}`,
     caption: () => ["density"],
     height: HEIGHT,
     paint(plot) {

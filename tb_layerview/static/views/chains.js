@@ -8,7 +8,7 @@ import { fill, h, pager, panel } from "../dom.js";
 import { indexText, parameterFigures, samplerFigures } from "../model/chains.js";
 import { shapeText } from "../model/format.js";
 import { isWithin, matcher } from "../model/layers.js";
-import { state, update, watch } from "../state.js";
+import { labelOf, state, update, watch } from "../state.js";
 import { runSwatch } from "./picker.js";
 
 /**
@@ -71,7 +71,7 @@ class SamplerBlock {
     this.element = h(
       "div",
       { class: "sampler", "data-sampler": run },
-      h("div", { class: "chain-heading" }, h("h3", {}, runSwatch(run), run), this.figures),
+      h("div", { class: "chain-heading" }, h("h3", {}, runSwatch(run), labelOf(run)), this.figures),
       h("div", { class: "sampler-stats" }, ...charts),
       ...this.rows.map((row) => row.element),
       !parameters.length &&

@@ -4,7 +4,7 @@ import { ask } from "../api.js";
 import { fill, h, panel, table } from "../dom.js";
 import { number, whole } from "../model/format.js";
 import { isResult, metricNames } from "../model/metrics.js";
-import { state, watch } from "../state.js";
+import { labelOf, state, watch } from "../state.js";
 import { settingText } from "./notes.js";
 import { runSwatch } from "./picker.js";
 
@@ -28,7 +28,7 @@ export function compareView() {
     if (element.hidden) return;
     const { byPosition } = state.model;
     matching.textContent = byPosition.length
-      ? `The layers of ${byPosition.join(", ")} are matched by position: only their automatic numbering differs.`
+      ? `The layers of ${byPosition.map(labelOf).join(", ")} are matched by position: only their automatic numbering differs.`
       : "";
     // A run that cannot be read is reported by the status view; here its cells stay empty.
     const answers = await Promise.allSettled(
@@ -64,7 +64,7 @@ function comparison(runs, finals) {
       ),
     );
   const rows = runs.map((run, i) => [
-    h("span", {}, runSwatch(run.name), run.name),
+    h("span", {}, runSwatch(run.name), labelOf(run.name)),
     ...settings.map((name) => setting(name)[i]),
     whole(run.last),
     ...metrics.map(({ name, split }) => {

@@ -4,7 +4,7 @@ import { goTo } from "../actions.js";
 import { afterOverview, ask, OfflineError } from "../api.js";
 import { fill, h } from "../dom.js";
 import { counted, whole } from "../model/format.js";
-import { state, update, watch } from "../state.js";
+import { labelOf, state, update, watch } from "../state.js";
 import { runSwatch } from "./picker.js";
 
 /**
@@ -83,7 +83,7 @@ export function findingsView() {
     more.textContent = expanded ? "Show fewer" : `Show ${counted(entries.length - SHOWN, "more finding")}`;
     problems.textContent = names
       .flatMap((run) =>
-        answers.get(run)?.error ? [`No findings for ${run}: ${answers.get(run)?.error}`] : [],
+        answers.get(run)?.error ? [`No findings for ${labelOf(run)}: ${answers.get(run)?.error}`] : [],
       )
       .join(" ");
     element.hidden = !entries.length && !problems.textContent;
@@ -118,7 +118,7 @@ function describe(item, { run, severity, message, echoes }, named) {
   const part = (/** @type {string} */ selector) => /** @type {HTMLElement} */ (item.querySelector(selector));
   item.dataset.severity = part(".flag").dataset.severity = severity;
   part(".flag").setAttribute("aria-label", severity);
-  fill(part(".run"), named && runSwatch(run), named && run);
+  fill(part(".run"), named && runSwatch(run), named && labelOf(run));
   if (part(".words").textContent !== message) part(".words").textContent = message;
   part("details").hidden = !echoes.length;
   part("summary").textContent = `Explains ${counted(echoes.length, "further finding")}`;

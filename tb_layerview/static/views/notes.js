@@ -3,7 +3,7 @@
 import { goTo } from "../actions.js";
 import { h, openDialog, table } from "../dom.js";
 import { number, percent, whole } from "../model/format.js";
-import { state, watch } from "../state.js";
+import { labelOf, state, watch } from "../state.js";
 import { runSwatch } from "./picker.js";
 
 /** @typedef {import("../model/run.js").Run} Run */
@@ -48,7 +48,7 @@ function openNotes() {
     const notes = notesOf(run).map((note) => item(run, note));
     const settings = Object.entries(run.layout.config).map(([name, value]) => [name, settingText(value)]);
     return [
-      h("h3", {}, runSwatch(run.name), run.name),
+      h("h3", {}, runSwatch(run.name), labelOf(run.name)),
       notes.length ? h("ul", {}, ...notes) : h("p", { class: "muted" }, "This run has no notes."),
       run.cost && h("p", {}, `${costText(run)}.`),
       settings.length > 0 && table(["Setting", "Value"], settings),

@@ -4,7 +4,7 @@ import { chart } from "../charts/chart.js";
 import { heatSpec, NAMES_WIDTH, profileSpec } from "../charts/overview.js";
 import { choice, fill, h, menu, panel } from "../dom.js";
 import { kindsOf, overviewRows, STATISTICS, statisticFor } from "../model/statistics.js";
-import { state, update, watch } from "../state.js";
+import { labelOf, state, update, watch } from "../state.js";
 import { costText } from "./notes.js";
 import { absentKind } from "./reasons.js";
 
@@ -46,7 +46,7 @@ export function overviewView() {
       splits.includes(state.split) ? state.split : splits[0],
     );
     against.offer(
-      others.map((run) => [run, `against ${run}`]),
+      others.map((run) => [run, `against ${labelOf(run)}`]),
       second,
     );
     split.element.hidden = splits.length < 2;

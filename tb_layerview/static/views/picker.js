@@ -2,7 +2,7 @@
 
 import { colorSlot, MAX_RUNS, showOnly, toggleRun } from "../actions.js";
 import { fill, h, swatch } from "../dom.js";
-import { state, watch } from "../state.js";
+import { labelOf, state, watch } from "../state.js";
 
 /** @param {string} name */
 export const runSwatch = (name) => swatch(`var(--series-${colorSlot(name)})`);
@@ -21,7 +21,9 @@ export function pickerView() {
 
   function list() {
     const names = [...new Set([...(state.names ?? []), ...state.runs])];
-    const found = names.filter((name) => name.toLowerCase().includes(search.value.toLowerCase()));
+    const found = names.filter((name) =>
+      `${name}\n${labelOf(name)}`.toLowerCase().includes(search.value.toLowerCase()),
+    );
     fill(entries, ...found.map(entry));
     tick();
   }
@@ -36,8 +38,13 @@ export function pickerView() {
       showOnly(name);
       popup.hidePopover();
     };
-    const box = h("input", { type: "checkbox", value: name, "aria-label": `Compare ${name}`, change });
-    return h("li", {}, box, h("button", { class: "plain", click }, name));
+    const box = h("input", {
+      type: "checkbox",
+      value: name,
+      "aria-label": `Compare ${labelOf(name)}`,
+      change,
+    });
+    return h("li", {}, box, h("button", { class: "plain", click }, labelOf(name)));
   }
 
   function tick() {
@@ -47,8 +54,8 @@ export function pickerView() {
     }
   }
 
-  watch(["names"], list);
-  watch(["runs", "colors"], () => {
+  watch(["names", "labels"], list);
+  watch(["runs", "colors", "labels"], () => {
     tick();
     fill(chips, ...state.runs.map(chip));
   });
@@ -59,14 +66,14 @@ export function pickerView() {
 function chip(name) {
   const remove = h(
     "button",
-    { class: "plain", "aria-label": `Remove ${name}`, click: () => toggleRun(name) },
+    { class: "plain", "aria-label": `Remove ${labelOf(name)}`, click: () => toggleRun(name) },
     "×",
   );
   return h(
     "span",
-    { class: "chip", title: name },
+    { class: "chip", title: labelOf(name) },
     runSwatch(name),
-    h("span", {}, h("bdi", {}, name)),
+    h("span", {}, h("bdi", {}, labelOf(name))),
     state.runs.length > 1 && remove,
   );
 }

@@ -8,7 +8,7 @@ import { paintHistogram, paintRidges } from "../charts/shapes.js";
 import { choice, fill, h, panel } from "../dom.js";
 import { counted, shapeText } from "../model/format.js";
 import { filtered, isWithin, splitFor, WEIGHTS } from "../model/layers.js";
-import { state, watch } from "../state.js";
+import { labelOf, state, watch } from "../state.js";
 import { absentAt, absentKind, statedReason } from "./reasons.js";
 
 /** @typedef {import("../model/layers.js").ModelNode} ModelNode */
@@ -143,7 +143,10 @@ function pictureCell(node) {
   return chart({
     kind: "image",
     title: `${node.path} image`,
-    caption: () => [h("b", {}, node.name), state.loaded.length > 1 ? `image, ${source.run}` : "image"],
+    caption: () => [
+      h("b", {}, node.name),
+      state.loaded.length > 1 ? `image, ${labelOf(source.run)}` : "image",
+    ],
     height: CHART_HEIGHT,
     watch: ["step"],
     paint: (plot) => paintPicture(plot, source),

@@ -1,0 +1,90 @@
+"""Takes an update to the host: a few numbers on every step, and the tensors when it asks for them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tb_layerview._measuring import safe_norms, tracing
+from tb_layerview._measuring.jax_tracing import TRACER
+from tb_layerview._recorder import active, running_step
+from tb_layerview._session.session import Session
+from tb_layerview.optax import _internals
+from tb_layerview.optax._follower import FAILURE, Follower, Numbers, Tensors, Watch, followers_of
+from tb_layerview.optax._layout import Layout
+
+_COPIES = (
+    "The optimizer runs under vmap, pmap or shard_map. What is recorded is that of the first copy or device."
+)
+
+
+def deliver(watch: Watch, layout: Layout, tensors: Tensors, is_update: Any, rate: Any) -> None:
+    trained = [tensors.gradients[path] for path in layout.trained if path in tensors.gradients]
+    numbers = Numbers(_norms(trained) if trained else None, rate, is_update)
+    if tracing.current():
+        _Traced(watch, layout).add(numbers, tensors)
+    elif session := active.current():
+        with followers_of(session).lock:
+            follower = followers_of(session).of(watch, layout)
+            if step := follower.begin(jax.device_get(numbers)):
+                follower.complete(step, tensors)
+
+
+@jax.jit
+def _norms(gradients: list[Any]) -> Any:
+    real = [jnp.abs(x) if jnp.iscomplexobj(x) else x for x in gradients]
+    return safe_norms.norms(jnp, [x.astype(jnp.float32) for x in real])
+
+
+class _Traced:
+    """One update in a traced function. Its host calls use NumPy alone, since JAX may be waiting for them."""
+
+    def __init__(self, watch: Watch, layout: Layout) -> None:
+        self._watch, self._layout = watch, layout
+        self._running = running_step.for_call(TRACER.function(), self._next_step)
+        self._axes = _internals.axis_names()
+        self._has_copies = bool(self._axes)
+
+    def add(self, numbers: Numbers, tensors: Tensors) -> None:
+        TRACER.used = True
+        call = jax.custom_batching.custom_vmap(self._call)
+
+        # Otherwise both sides of the branch would run for every copy, on every step.
+        @call.def_vmap  # type: ignore[untyped-decorator]
+        def first_copy(size: int, batched: list[Any], *arguments: Any) -> tuple[Any, Any]:
+            self._has_copies = True
+            return call(*jax.tree.map(lambda x, b: x[0] if b else x, list(arguments), batched)), ()
+
+        call(numbers, tensors, sum(map(jax.lax.axis_index, self._axes), jnp.int32(0)))
+
+    def _call(self, numbers: Numbers, tensors: Tensors, device: Any) -> tuple[()]:
+        # With an operand that changes, no compiler can take this "pure" call out of a loop.
+        changing = [x.ravel()[:1] for x in list((tensors.weights or tensors.updates).values())[:1]]
+        step = jax.pure_callback(self._begin, jax.ShapeDtypeStruct((), np.int32), numbers, device, changing)
+        jax.lax.cond(step > 0, lambda: jax.debug.callback(self._complete, step, tensors), lambda: None)
+        return ()
+
+    def _follower(self, session: Session) -> Follower:
+        return followers_of(session).of(self._watch, self._layout)
+
+    def _next_step(self, session: Session) -> int:
+        with followers_of(session).lock, session.guard(FAILURE):
+            return self._follower(session).next_step() or session.step
+        return session.step
+
+    def _begin(self, numbers: Numbers, device: Any, changing: Any) -> np.int32:
+        if (session := active.current()) and not np.asarray(device):
+            self._running(session)
+            with followers_of(session).lock, session.guard(FAILURE):
+                if self._has_copies:
+                    session.notes.add(_COPIES)
+                return np.int32(self._follower(session).begin(jax.tree.map(np.asarray, numbers)))
+        return np.int32(0)
+
+    def _complete(self, step: Any, tensors: Tensors) -> None:
+        if session := active.current():
+            with followers_of(session).lock, session.guard(FAILURE):
+                self._follower(session).complete(int(np.asarray(step)), jax.tree.map(np.asarray, tensors))

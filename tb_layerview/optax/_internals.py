@@ -1,0 +1,97 @@
+"""What Optax and JAX do not say in public. tests/optax/ notices when a release changes any of it."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.extend.core
+import optax
+
+from tb_layerview._core.guard import attempt
+from tb_layerview._recorder.caller import Caller
+
+_SCALINGS = {"scale.<locals>.update_fn": "step_size", "scale_by_schedule.<locals>.update_fn": "step_size_fn"}
+_INNER = ("tx", "inner", "update_fns", "transforms", "opt", "fast_optimizer")
+"""What the update functions of Optax call the transformations that they wrap."""
+
+
+def accumulated(optimizer: Any, gradients: Any, state: Any, after: Any) -> tuple[Any, Any]:
+    """Whether this call is an update, and the gradients that the update is made from."""
+    outer = Caller("optax", ["_do_update"])
+    if isinstance(around := outer.variable("state"), optax.MultiStepsState):
+        # MultiSteps calls the optimizer inside it on every batch, and keeps one result of each k.
+        return around.mini_step == outer.variable("k_steps") - 1, gradients
+    before, now = (
+        _find(each, lambda node: isinstance(node, optax.MultiStepsState)) for each in (state, after)
+    )
+    if before is None:
+        return True, gradients
+    with attempt():  # A mask around it hides some of the tree. The last batch's gradients then stand in.
+        add = next(each for each in _parts(optimizer) if isinstance(each, optax.MultiSteps))._acc_update
+        gradients = jax.tree.map(
+            lambda x, sum_: add(x, sum_, n_acc=before.mini_step), gradients, before.acc_grads
+        )
+    return now.gradient_step > before.gradient_step, gradients
+
+
+def learning_rate(optimizer: Any, state: Any, after: Any) -> Any:
+    """Of this update; of the first group, where there are several. None if there is none to be found."""
+    with attempt():
+        plateau = _find(after, lambda node: type(node).__name__ == "ReduceLROnPlateauState")
+        scale = 1.0 if plateau is None else plateau.scale
+        if injected := _find(after, lambda node: "learning_rate" in getattr(node, "hyperparams", ())):
+            return scale * injected.hyperparams["learning_rate"].reshape(())
+        factors = [each for each in _parts(optimizer) if not isinstance(each, optax.MultiSteps)]
+        constants = [each for each in factors if isinstance(each, (int, float))]
+        # A positive constant in front scales the gradients, unless all that follows is the sign.
+        if len(factors) > 1 and constants[:1] == factors[:1] and constants[0] > 0 and factors[1:] != [-1]:
+            factors = factors[1:]
+        if factors and factors != [-1]:
+            counted = _find(state, lambda node: isinstance(node, optax.ScaleByScheduleState))
+            rate = math.prod(each(counted.count) if callable(each) else each for each in factors)
+            return jax.numpy.abs(scale * rate).reshape(())
+    return None
+
+
+def _find(state: Any, wanted: Callable[[Any], bool]) -> Any:
+    """The first node of an optimizer's state that is wanted. A named tuple may be empty, and so false."""
+    return next(filter(wanted, jax.tree.leaves(state, is_leaf=wanted)), None)
+
+
+def _parts(thing: Any) -> Iterator[Any]:
+    """Each `MultiSteps`, and each factor or schedule that scales the updates, in their order."""
+    thing = getattr(thing, "__self__", thing)
+    if isinstance(thing, optax.MultiSteps):
+        yield thing
+        yield from _parts(thing.inner_opt)
+    elif isinstance(thing, optax.GradientTransformation):
+        yield from _parts(thing.update)
+    elif isinstance(thing, Mapping):
+        yield from next(filter(None, (list(_parts(group)) for group in thing.values())), [])
+    elif isinstance(thing, (list, tuple)):
+        for each in thing:
+            yield from _parts(each)
+    elif inspect.isfunction(thing):
+        enclosed = inspect.getclosurevars(thing).nonlocals
+        if name := _SCALINGS.get(thing.__qualname__):
+            yield enclosed[name]
+        yield from _parts([enclosed[name] for name in _INNER if name in enclosed])
+
+
+def axis_names() -> list[Any]:
+    """Of the `pmap`, `shard_map` and named `vmap` calls around the function being traced."""
+    name = "unsafe_get_axis_names_DO_NOT_USE"
+    return list((getattr(jax.extend.core, name, None) or getattr(jax.core, name))())
+
+
+def positions(tracers: Mapping[str, Any]) -> dict[str, int]:
+    """Where each was made among the operations of the function being traced; nothing if that is not known."""
+    with attempt():
+        frame = next(iter(tracers.values()))._trace.frame
+        made = {id(each()) if callable(each) else id(each): i for i, each in enumerate(frame.tracing_eqns)}
+        return {path: made[id(x.parent)] for path, x in tracers.items() if id(x.parent) in made}
+    return {}

@@ -1,0 +1,134 @@
+"""A pytree of weights, read as a model: its paths, their order, and what the optimizer holds still."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tb_layerview._core import paths
+from tb_layerview._core.guard import attempt
+from tb_layerview._core.tree import Node
+from tb_layerview._measuring import flax_paths, trees
+from tb_layerview._training.model_tree import ModelTree
+from tb_layerview.optax import _dependence, _internals
+
+_BARE = "params"
+"""The path of an array that is the whole tree."""
+
+
+def leaves(tree: Any) -> dict[str, Any]:
+    """The floating arrays, by path."""
+    found, structure = jax.tree.flatten(tree)
+    places = [np.array(i) if _is_floating(leaf) else None for i, leaf in enumerate(found)]
+    numbered = jax.tree.unflatten(structure, places)
+    by_path = trees.flatten({_BARE: numbered} if isinstance(numbered, np.ndarray) else numbered)
+    return {path: found[int(place)] for path, place in by_path.items()}
+
+
+def _is_floating(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and hasattr(leaf, "shape") and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def shapes_of(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    return {path: jax.ShapeDtypeStruct(x.shape, x.dtype) for path, x in tensors.items()}
+
+
+def moving(optimizer: Any, gradients: Any, state: Any, params: Any, extra: Mapping[str, Any]) -> set[str]:
+    """The paths whose update depends on their gradient, or on their value as in weight decay."""
+    given = leaves(gradients)
+    with attempt():  # Then none is taken to be frozen.
+        flat, structure = jax.tree.flatten((gradients, params))
+        places = [i for i, leaf in enumerate(flat) if _is_floating(leaf)]
+        labels: list[str] = []
+        outputs: list[str] = []
+
+        def update(*arrays: Any) -> list[Any]:
+            traced = dict(zip(places, arrays, strict=True))
+            own = jax.tree.unflatten(structure, [traced.get(i, leaf) for i, leaf in enumerate(flat)])
+            path_of = {id(x): path for tree in own for path, x in leaves(tree).items()}
+            labels.extend(path_of.get(id(x), "") for x in arrays)
+            updates = leaves(optimizer.update(own[0], state, own[1], **extra)[0])
+            outputs.extend(updates)
+            return list(updates.values())
+
+        jaxpr = jax.make_jaxpr(update)(*(flat[i] for i in places)).jaxpr
+        bits = {path: 1 << i for i, path in enumerate(given)}
+        sources = dict(zip(outputs, _dependence.of(jaxpr, [bits.get(x, 0) for x in labels]), strict=True))
+        return {path for path, bit in bits.items() if sources.get(path, bit) & bit}
+    return set(given)
+
+
+def in_model_order(own: Sequence[str], declared: Sequence[str], gradients: Mapping[str, Any]) -> list[str]:
+    """As the tree was built, unless that is lost to sorting. Then the backward pass may tell."""
+    rank = {path: i for i, path in enumerate(declared)}
+    order = sorted(own, key=rank.__getitem__) if rank.keys() >= set(own) else list(own)
+    natural = flax_paths.in_order(order)
+    if natural != sorted(natural, key=paths.natural_key):
+        return natural
+    made = _internals.positions(gradients)
+    # They are in the tree's order too if a map, such as for clipping, has made them.
+    if list(made.values()) == sorted(made.values()):
+        return natural
+    latest: dict[str, int] = {}
+    for path, position in made.items():
+        latest[paths.parent(path)] = max(position, latest.get(paths.parent(path), 0))
+    return sorted(natural, key=lambda path: -latest.get(paths.parent(path), -1))
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    shape: Any
+    trainable: bool
+
+    def path(self, tree: ModelTree) -> str:
+        return tree.path_of[id(self)]
+
+
+class Layout:
+    def __init__(self, shapes: Mapping[str, Any], moved: Collection[str]) -> None:
+        self.shapes = shapes
+        """By the pytree's own paths, in the order of the model."""
+        self.trained = [path for path in shapes if path in moved]
+
+    def model(self, renamed: Mapping[str, str]) -> dict[str, Any]:
+        """Nested dictionaries of `Weight`, under the paths that stand for the pytree's own."""
+        root: dict[str, Any] = {}
+        trained = set(self.trained)
+        for own, shape in self.shapes.items():
+            layer, (*above, name) = root, renamed[own].split("/")
+            for part in above:
+                layer = layer.setdefault(part, {})
+            layer[name] = Weight(shape, own in trained)
+        return root
+
+
+class Pytrees:
+    """Answers the engine's questions about a layout's model."""
+
+    def children(self, layer: Any) -> Iterable[tuple[str, Any]]:
+        return [(name, child) for name, child in layer.items() if isinstance(child, dict)]
+
+    def weights(self, layer: Any) -> Iterable[tuple[str, Any]]:
+        return [(name, child) for name, child in layer.items() if isinstance(child, Weight)]
+
+    def layer_node(self, layer: Any, path: str) -> Node:
+        """Flax names a layer after its class, unless it is given a name."""
+        named = re.fullmatch(r"([A-Z]\w*)_\d+", path.rpartition("/")[2])
+        return Node(path, type=named[1] if named else None)
+
+    def weight_node(self, layer: Any, name: str, weight: Any, path: str) -> Node:
+        shape = weight.shape.shape
+        return Node(path, "weight", str(weight.shape.dtype), math.prod(shape), weight.trainable, shape)
+
+    def unit_axis(self, layer: Any, rank: int) -> None:
+        return None
+
+    def copy(self, value: Any) -> Any:
+        return value

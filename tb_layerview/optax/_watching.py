@@ -1,0 +1,99 @@
+"""`watch`: an optimizer that reports each update, eagerly or from a compiled function."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import optax
+
+from tb_layerview._core import limits, paths
+from tb_layerview._core.errors import ArgumentTypeError
+from tb_layerview._core.guard import Guard, attempt
+from tb_layerview._core.kinds import GRADIENTS, KINDS, check_kinds
+from tb_layerview._core.paths import PathFilter
+from tb_layerview._measuring import tracing, trees
+from tb_layerview._recorder import active
+from tb_layerview.optax import _delivery, _internals, _layout
+from tb_layerview.optax._follower import FAILURE, Tensors, Watch, moment_of
+
+_NO_RUN = Guard(lambda reason, path: None)
+
+
+def watch(
+    optimizer: Any,
+    name: str | None = None,
+    *,
+    kinds: Iterable[str] = KINDS,
+    include: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
+) -> Any:
+    """`optimizer` with the same state and results. Each update is a step of the recorder then active.
+
+    Args:
+        optimizer: A `GradientTransformation` or `MultiSteps`, whose updates are added to the weights.
+        name: A prefix for the paths, so that several models share a run.
+        kinds: Any of "weights", "gradients" and "updates". An optimizer sees no activations.
+        include: Globs on paths, with slashes or dots. A match covers everything below it.
+        exclude: The same, and it wins over `include`.
+    """
+    if not all(callable(getattr(optimizer, method, None)) for method in ("init", "update")):
+        raise ArgumentTypeError(
+            f"optimizer must be a GradientTransformation such as optax.adam(1e-3); got {optimizer!r}."
+        )
+    root = "" if name is None else paths.join("", limits.check_name(name, "name"))
+    chosen = PathFilter.of(include, exclude)
+    selection = PathFilter(chosen.include, chosen.exclude, root, wrappers=("params",))
+    watched = _Watched(optimizer, Watch(check_kinds(kinds), selection, moment_of(active.current())))
+    # A chain passes its extra arguments on only to the class that takes them.
+    is_plain = type(optimizer) is optax.GradientTransformation
+    cls = optax.GradientTransformation if is_plain else optax.GradientTransformationExtraArgs
+    if isinstance(optimizer, optax.MultiSteps):
+        own = {"has_updated": staticmethod(optimizer.has_updated), "gradient_transformation": lambda it: it}
+        cls = type(cls.__name__, (cls,), own)
+    return cls(watched.init, watched.update)
+
+
+class _Watched:
+    def __init__(self, optimizer: Any, settings: Watch) -> None:
+        self._optimizer, self._settings = optimizer, settings
+        self._declared: list[str] = []
+        """The paths as `init` was given them, which may be before JAX has sorted them."""
+        self._layouts: dict[object, _layout.Layout] = {}
+
+    def init(self, params: Any) -> Any:
+        with attempt():
+            self._declared = list(trees.flatten(params))
+        return self._optimizer.init(params)
+
+    def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        results = self._optimizer.update(updates, state, params, **extra)
+        session = active.current()
+        if session or tracing.current():
+            with (session.guard if session else _NO_RUN)(FAILURE):
+                self._report(updates, state, params, extra, *results)
+        return results
+
+    def _report(
+        self, gradients: Any, state: Any, params: Any, extra: dict[str, Any], updates: Any, after: Any
+    ) -> None:
+        is_update, averaged = _internals.accumulated(self._optimizer, gradients, state, after)
+        tensors = Tensors(*(_layout.leaves(_fast(tree)) for tree in (params, averaged, updates)))
+        shapes = _layout.shapes_of({**tensors.gradients, **tensors.weights})
+        key = tuple(shapes.items()), tuple(tensors.gradients)
+        if key not in self._layouts:
+            moving = _layout.moving(self._optimizer, gradients, state, params, extra)
+            order = _layout.in_model_order(list(shapes), self._declared, tensors.gradients)
+            self._layouts[key] = _layout.Layout({path: shapes[path] for path in order}, moving)
+        rate = _internals.learning_rate(self._optimizer, state, after)
+        # No derivative is taken of a record, also where one is taken of the optimizer.
+        tensors, is_update, rate = jax.lax.stop_gradient((tensors, is_update, rate))
+        if GRADIENTS not in self._settings.kinds:
+            tensors = tensors._replace(gradients={})
+        _delivery.deliver(self._settings, self._layouts[key], tensors, is_update, rate)
+
+
+def _fast(tree: Any) -> Any:
+    """Lookahead keeps two sets of weights, and the gradients are those of the fast one."""
+    return tree.fast if isinstance(tree, optax.LookaheadParams) else tree

@@ -1,0 +1,160 @@
+"""The Trainer's callback."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Callable, Mapping, Sized
+from typing import Any
+
+import transformers
+
+from tb_layerview._core.guard import attempt
+from tb_layerview._core.run_labels import TRIAL
+from tb_layerview._core.scalar_roles import LEARNING_RATE, LOSS
+from tb_layerview._events.storage import Location, locate
+from tb_layerview._recorder.caller import Caller, close_abandoned
+from tb_layerview._session import trials
+from tb_layerview.torch._trainer_callback import TrainerCallback
+from tb_layerview.torch._trainer_run import TrainerRun
+from tb_layerview.transformers import _logs
+
+_NO_TRAINER = (
+    "A loss for each update is not recorded, since the callback is not called by a transformers.Trainer."
+)
+
+
+class LayerView(TrainerCallback, transformers.TrainerCallback):  # type: ignore[misc]
+    """Records a model's layers, and all that the Trainer logs, for the Layers tab."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        close_abandoned()
+        caller, model = Caller("transformers", ["train"]), kwargs.get("model")
+        # An evaluation before training belongs to the same run.
+        earlier = self._recorded if self._recorded and self._recorded.step == state.global_step else None
+        run = self._open(
+            self._directory(args, state),
+            state.global_step,
+            functools.partial(_settings, args, state, model),
+            trains=True,
+            earlier=earlier,
+            is_running=caller.is_running,
+        )
+        caller.if_abandoned(self._close)
+        run.session.before_close.append(caller.finish)
+        run.session.extension(_Losses, _Losses).tap(caller.variable("self"), run)
+        run.watch(model, [kwargs.get("optimizer")], None)
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if run := self._run:
+            with run.guarded():
+                length = _epoch_length(args, kwargs)
+                run.begin_epoch(state.global_step // length if length else math.ceil(state.epoch or 0))
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if run := self._run:
+            with run.guarded():
+                step, length = state.global_step + 1, _epoch_length(args, kwargs)
+                ends_epoch = bool(length and step % length == 0)
+                batch = state.global_step % length if length else None
+                run.begin_step(batch, ends_epoch=ends_epoch, last=step == state.max_steps)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if run := self._run:
+            with run.guarded():
+                run.end_step(state.global_step)
+                if (loss := run.session.extension(_Losses, _Losses).take()) is not None:
+                    run.log_loss(run.mean_over_workers(loss))
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if run := self._run:
+            with run.guarded():
+                run.end_epoch({})
+
+    def on_log(
+        self, args: Any, state: Any, control: Any, logs: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> None:
+        self._log(args, state, logs or {}, kwargs.get("model"))
+
+    def on_predict(
+        self, args: Any, state: Any, control: Any, metrics: Mapping[str, Any], **kwargs: Any
+    ) -> None:
+        self._log(args, state, metrics or {}, kwargs.get("model"))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._close()
+
+    def _log(self, args: Any, state: Any, logs: Mapping[str, Any], model: Any) -> None:
+        """Outside training, the run is open for this call alone."""
+        close_abandoned()
+        training = self._run is not None
+        run = self._run or self._open(
+            self._recorded.log_dir if self._recorded else self._directory(args, state),
+            state.global_step,
+            functools.partial(_settings, args, state, model),
+            trains=False,
+            earlier=self._recorded,
+        )
+        with run.guarded():
+            sets = getattr(Caller("transformers", ["log"]).variable("self"), "eval_dataset", None)
+            for (split, view), values in _logs.sorted_out(
+                logs, sets if isinstance(sets, dict) else ()
+            ).items():
+                if split == "train" and LEARNING_RATE not in run.session.scalars.users_names:
+                    # Ours is there for every step.
+                    values.pop(LEARNING_RATE if LEARNING_RATE in run.session.scalars.roles else "", None)
+                if LOSS in values and (split, view) == ("train", "batch"):
+                    run.log({LOSS: values.pop(LOSS)}, view="running")
+                run.log(values, split, view)
+        if not training:
+            self._close()
+
+    def _directory(self, args: Any, state: Any) -> Location:
+        """The Trainer's own has the time in its name, so a resume would not find it. Its parent is used."""
+        runs = os.path.join(args.output_dir, "runs")
+        own = os.environ.get("TENSORBOARD_LOGGING_DIR") or getattr(args, "logging_dir", None)
+        directory = self._log_dir or locate(own if own and os.path.dirname(own) != runs else runs)
+        if state.is_hyper_param_search and (trial := trials.settings().get(TRIAL)):
+            return directory / (state.trial_name or f"trial-{trial}")
+        return directory
+
+
+class _Losses:
+    """The Trainer keeps only a sum since its last log, so its `training_step` is tapped."""
+
+    def __init__(self) -> None:
+        self._parts: list[Any] = []
+
+    def tap(self, trainer: Any, run: TrainerRun) -> None:
+        if not isinstance(trainer, transformers.Trainer):
+            run.session.notes.warn(_NO_TRAINER)
+            return
+        step: Callable[..., Any] = trainer.training_step
+
+        def training_step(*args: Any, **kwargs: Any) -> Any:
+            self._parts.append(loss := step(*args, **kwargs))
+            return loss
+
+        run.override(trainer, "training_step", functools.wraps(step)(training_step))
+
+    def take(self) -> Any:
+        """Each batch's loss is already scaled to its share of the update."""
+        parts, self._parts = [part.detach().float() for part in self._parts], []
+        return sum(parts[1:], parts[0]) if parts else None
+
+
+def _epoch_length(args: Any, kwargs: Mapping[str, Any]) -> int | None:
+    """In updates."""
+    if isinstance(loader := kwargs.get("train_dataloader"), Sized):
+        with attempt():  # The loader of an iterable data set has a length that raises.
+            return int(max(math.ceil(len(loader) / args.gradient_accumulation_steps), 1))
+    return None
+
+
+def _settings(args: Any, state: Any, model: Any) -> dict[str, Any]:
+    """The training arguments win over the model's settings of the same name."""
+    adapters = list(getattr(model, "peft_config", {}).values())
+    sources = [*adapters[:1], getattr(model, "config", None), args]
+    found = {n: x for source in sources if hasattr(source, "to_dict") for n, x in source.to_dict().items()}
+    return {**found, **(state.trial_params or {})}
