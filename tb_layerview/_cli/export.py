@@ -24,7 +24,7 @@ Row = tuple[object, ...]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     logdir.add_argument(parser)
     parser.add_argument("--out", required=True, metavar="FILE.csv", help="the file to write")
-    parser.add_argument("--run", metavar="NAME", help="only this run, named as in the tab")
+    parser.add_argument("--run", metavar="NAME", help="only this run, by its path below LOGDIR")
     parser.add_argument("--what", choices=list(_TABLES), default="scalars", help="default: scalars")
 
 

@@ -145,13 +145,14 @@ Mark = (
 _PHASES = {
     "input": "in the batch's data",
     "forward": "in the forward pass",
+    "loss": "in the loss",
     "backward": "in the backward pass",
     "update": "in the update",
 }
 
 
 def describe_non_finite(mark: NonFinite) -> str:
-    where = _PHASES.get(mark.phase, "in the loss")
+    where = _PHASES.get(mark.phase, "in the loss or before it")
     if mark.path is not None:
         where += f", {'inferred to be ' if mark.inferred else ''}at {mark.path or 'the model itself'}"
     return f"The first non-finite value appeared at step {mark.step:,}, {where}."

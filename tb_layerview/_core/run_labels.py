@@ -10,6 +10,7 @@ from tb_layerview._core import paths
 
 TRIAL = "trial"
 """The setting that names a run's trial in a hyperparameter search."""
+_STOCK = re.compile(r" \(stock\)( \(\d+\))?$")
 
 
 def labels(names: Iterable[str], logdir: str, trials: Mapping[str, object]) -> dict[str, str]:
@@ -27,6 +28,5 @@ def labels(names: Iterable[str], logdir: str, trials: Mapping[str, object]) -> d
 
 def first_shown(names: Iterable[str]) -> str | None:
     """Numbered and dated names put the newest last. A trainer's own log beside one of ours is passed over."""
-    return next(
-        reversed(sorted(names, key=lambda name: not re.search(r" \(stock\)( \(\d+\))?$", name))), None
-    )
+    newest_first = list(names)[::-1]
+    return min(newest_first, key=lambda name: bool(_STOCK.search(name)), default=None)

@@ -33,7 +33,7 @@ def deliver(watch: Watch, layout: Layout, tensors: Tensors, is_update: Any, rate
                 follower.complete(step, tensors)
 
 
-@jax.jit
+@jax.jit  # type: ignore[untyped-decorator]
 def _norms(gradients: list[Any]) -> Any:
     real = [jnp.abs(x) if jnp.iscomplexobj(x) else x for x in gradients]
     return safe_norms.norms(jnp, [x.astype(jnp.float32) for x in real])

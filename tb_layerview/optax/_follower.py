@@ -121,6 +121,7 @@ class Follower:
         with self._guarded():
             self._record_waiting(None)  # In an unrolled loop, its tensors may come after this.
             self._monitor.conclude()
+        with self._guarded():
             step, self._idle_since = self.next_step(), self._counter.last_seen(self._updater)
             self._counter.begin_update(self._updater)
             if step is None:

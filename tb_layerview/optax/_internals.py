@@ -88,10 +88,14 @@ def axis_names() -> list[Any]:
     return list((getattr(jax.extend.core, name, None) or getattr(jax.core, name))())
 
 
-def positions(tracers: Mapping[str, Any]) -> dict[str, int]:
-    """Where each was made among the operations of the function being traced; nothing if that is not known."""
+def makers(tracers: Mapping[str, Any]) -> dict[str, tuple[int, str]]:
+    """The position and name of the traced operation that made each; nothing if that is not known."""
     with attempt():
         frame = next(iter(tracers.values()))._trace.frame
         made = {id(each()) if callable(each) else id(each): i for i, each in enumerate(frame.tracing_eqns)}
-        return {path: made[id(x.parent)] for path, x in tracers.items() if id(x.parent) in made}
+        return {
+            path: (made[id(x.parent)], x.parent.primitive.name)
+            for path, x in tracers.items()
+            if id(x.parent) in made
+        }
     return {}

@@ -21,6 +21,8 @@ from tb_layerview.optax import _dependence, _internals
 
 _BARE = "params"
 """The path of an array that is the whole tree."""
+_PRODUCTS = {"dot_general", "transpose", "conv_general_dilated"}
+"""The operations that end the gradient of a layer without a bias."""
 
 
 def leaves(tree: Any) -> dict[str, Any]:
@@ -72,12 +74,13 @@ def in_model_order(own: Sequence[str], declared: Sequence[str], gradients: Mappi
     natural = flax_paths.in_order(order)
     if natural != sorted(natural, key=paths.natural_key):
         return natural
-    made = _internals.positions(gradients)
-    # They are in the tree's order too if a map, such as for clipping, has made them.
-    if list(made.values()) == sorted(made.values()):
+    made = _internals.makers(gradients)
+    # A map over the tree, as for clipping, makes them all by one operation, in the tree's order.
+    operations = {operation for _, operation in made.values()}
+    if len(operations) == 1 and not operations & _PRODUCTS:
         return natural
     latest: dict[str, int] = {}
-    for path, position in made.items():
+    for path, (position, _) in made.items():
         latest[paths.parent(path)] = max(position, latest.get(paths.parent(path), 0))
     return sorted(natural, key=lambda path: -latest.get(paths.parent(path), -1))
 

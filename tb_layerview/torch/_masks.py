@@ -37,8 +37,8 @@ class Masks:
         self._mask = self._other_mask = self._other_sequence = None
 
     def take(self, args: Any, kwargs: Mapping[str, Any]) -> None:
-        self._mask = self._argument(self._own, args, kwargs)
-        self._other_mask = self._argument(_OTHER_MASK, args, kwargs)
+        self._mask = _if_mask(self._argument(self._own, args, kwargs))
+        self._other_mask = _if_mask(self._argument(_OTHER_MASK, args, kwargs))
         self._other_sequence = self._argument(_OTHER_SEQUENCE, args, kwargs)
 
     def of(self, args: Any) -> Any:
@@ -58,12 +58,11 @@ class Masks:
 
     def _argument(self, name: str, args: Any, kwargs: Mapping[str, Any]) -> Any:
         position = self._positions.get(name, len(args))
-        value = args[position] if position < len(args) else kwargs.get(name)
-        return (
-            value
-            if isinstance(value, torch.Tensor) and value.dim() == 2 and not value.requires_grad
-            else None
-        )
+        return args[position] if position < len(args) else kwargs.get(name)
+
+
+def _if_mask(value: Any) -> Any:
+    return value if isinstance(value, torch.Tensor) and value.dim() == 2 and not value.requires_grad else None
 
 
 def masked_modules(tree: ModelTree) -> dict[str, Masks]:

@@ -155,6 +155,6 @@ def _epoch_length(args: Any, kwargs: Mapping[str, Any]) -> int | None:
 def _settings(args: Any, state: Any, model: Any) -> dict[str, Any]:
     """The training arguments win over the model's settings of the same name."""
     adapters = list(getattr(model, "peft_config", {}).values())
-    sources = [*adapters[:1], getattr(model, "config", None), args]
+    sources: list[Any] = [*adapters[:1], getattr(model, "config", None), args]
     found = {n: x for source in sources if hasattr(source, "to_dict") for n, x in source.to_dict().items()}
     return {**found, **(state.trial_params or {})}

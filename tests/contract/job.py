@@ -42,3 +42,8 @@ class Job:
         shorter = Job(**{**{name: getattr(self, name) for name in self.__dataclass_fields__}, "steps": count})
         shorter.x, shorter.y = self.x[:count], self.y[:count]
         return shorter
+
+
+def sees_layers(framework):
+    """An Optax optimizer does not see the forward pass."""
+    return not framework.__name__.endswith("optax")

@@ -10,7 +10,7 @@ import pytest
 import tb_layerview as lv
 from tb_layerview._measuring import measure, pooling
 from tb_layerview._training import spikes
-from tests.contract.job import Job
+from tests.contract.job import Job, sees_layers
 
 pytestmark = pytest.mark.slow
 
@@ -34,23 +34,25 @@ def test_they_are_after_a_broken_step_that_loss_scaling_skips_too(framework, tmp
     weights = framework.train(job, tmp_path)
     assert_same(weights, framework.train(job))
     assert np.isfinite(weights["out/bias"]).all()
-    assert [(f.rule, f.path, f.step) for f in lv.diagnose(lv.read_run(tmp_path))][:1] == [
-        ("non-finite", "fault", 3)
-    ]
+    first = lv.diagnose(lv.read_run(tmp_path))[0]
+    assert (first.rule, first.step) == ("non-finite", 3)
+    assert first.path == ("fault" if sees_layers(framework) else None)
+
+
+@pytest.mark.beyond_the_optimizer
+@pytest.mark.parametrize("name", ["measure", "pooled"])
+def test_a_fault_with_the_activations_is_harmless(framework, tmp_path, monkeypatch, name):
+    assert_warns_once_becomes_a_note_and_changes_nothing(framework, tmp_path, monkeypatch, pooling, name)
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"),
-    [
-        (pooling, "measure"),
-        (pooling, "pooled"),
-        (measure.Measurements, "add_difference"),
-        (spikes.Spikes, "add"),
-    ],
+    ("owner", "name"), [(measure.Measurements, "add_difference"), (spikes.Spikes, "add")]
 )
-def test_a_fault_of_ours_warns_once_becomes_a_note_and_changes_nothing(
-    framework, tmp_path, monkeypatch, owner, name
-):
+def test_another_fault_of_ours_is_harmless(framework, tmp_path, monkeypatch, owner, name):
+    assert_warns_once_becomes_a_note_and_changes_nothing(framework, tmp_path, monkeypatch, owner, name)
+
+
+def assert_warns_once_becomes_a_note_and_changes_nothing(framework, tmp_path, monkeypatch, owner, name):
     def broken(*arguments, **keywords):
         raise RuntimeError("planted")
 

@@ -20,6 +20,15 @@ def marks_after(framework, job, log_dir, cls=marks.NonFinite):
     return log_of(lv.read_run(log_dir)).marks_of(cls)
 
 
+@pytest.mark.parametrize("place", ["x", "y"])
+def test_it_is_found_at_its_step_and_the_weights_that_it_spoils_are_kept(framework, tmp_path, place):
+    job = Job(options=RARELY)
+    getattr(job, place)[4, 3, 0] = np.nan
+    assert [mark.step for mark in marks_after(framework, job, tmp_path)] == [5]
+    assert lv.read_run(tmp_path).histograms("out/bias").steps.tolist()[:2] == [0, 5]
+
+
+@pytest.mark.beyond_the_optimizer
 @pytest.mark.parametrize("step", [1, 5])
 @pytest.mark.parametrize("value", [-1, 0], ids=["nan", "minus infinity"])
 def test_the_layer_that_made_it_is_named_and_not_the_mask(framework, tmp_path, caplog, capsys, step, value):
@@ -42,6 +51,7 @@ def test_a_fault_of_the_backward_pass_is_placed_there(framework, tmp_path):
     assert (mark.step, mark.phase, mark.path) == (5, "backward", "gate" if mark.inferred else "fault")
 
 
+@pytest.mark.beyond_the_optimizer
 def test_a_nan_in_the_inputs_names_its_rows(framework, tmp_path):
     job = Job(options=RARELY)
     job.x[4, [2, 6], 0] = np.nan
@@ -49,6 +59,7 @@ def test_a_nan_in_the_inputs_names_its_rows(framework, tmp_path):
     assert (mark.step, mark.phase, mark.examples) == (5, "input", (2, 6))
 
 
+@pytest.mark.beyond_the_optimizer
 def test_a_nan_in_the_targets_is_no_layers_fault(framework, tmp_path):
     job = Job(options=RARELY)
     job.y[4, 2] = np.nan

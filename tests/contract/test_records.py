@@ -8,7 +8,7 @@ from tb_layerview._core import marks
 from tb_layerview._core.scalar_roles import ScalarRole
 from tb_layerview._measuring.measure import Measurements
 from tb_layerview._runs.run import log_of
-from tests.contract.job import Job
+from tests.contract.job import Job, sees_layers
 
 pytestmark = pytest.mark.slow
 
@@ -47,6 +47,7 @@ def test_the_roles_of_scalars_are_stored(framework, tmp_path):
     }
 
 
+@pytest.mark.beyond_the_optimizer
 def test_a_run_ends_with_its_weights_and_gradients(framework, tmp_path):
     run = recorded(framework, Job(steps=7, options={"histogram_freq": "4 steps"}), tmp_path)
     assert run.histograms("out/bias").steps.tolist() == [0, 4, 7]
@@ -69,9 +70,11 @@ def test_a_spike_is_kept_and_the_next_step_is_a_snapshot(framework, tmp_path):
     run = recorded(framework, job, tmp_path)
     (spike,) = log_of(run).marks_of(marks.Spike)
     assert (spike.step, spike.cause, set(spike.paths)) == (40, "loss", {"first", "gate", "out"})
-    assert run.histograms("out", kind="activations").steps[0] == 41
+    assert run.histograms("out/bias", kind="gradients").steps[0] == 41
+    assert not sees_layers(framework) or run.histograms("out", kind="activations").steps[0] == 41
 
 
+@pytest.mark.beyond_the_optimizer
 def test_the_bins_of_a_layer_whose_first_call_gives_zeros_suit_the_later_ones(framework, tmp_path):
     job = Job(steps=1, cell=True)
     found = recorded(framework, job, tmp_path).histograms("cell", kind="activations")

@@ -38,7 +38,7 @@ def train(job, log_dir=None):
     if log_dir:
         optimizer = lv.optax.watch(optimizer, **options)
 
-    def loss_of(params, x, y, key):
+    def loss_of(params, scale, x, y, key):
         hidden = x @ params["first"]["kernel"] + params["first"]["bias"]
         hidden *= jax.random.bernoulli(key, 0.75, hidden.shape) if job.stochastic else 1
         hidden = jax.nn.softmax(jnp.where(jnp.arange(WIDTH) >= UNMASKED, -jnp.inf, hidden))
@@ -47,8 +47,8 @@ def train(job, log_dir=None):
         return loss * scale, loss
 
     @jax.jit
-    def step(params, state, *batch):
-        gradients, loss = jax.grad(loss_of, has_aux=True)(params, *batch)
+    def step(params, state, scale, *batch):
+        gradients, loss = jax.grad(loss_of, has_aux=True)(params, scale, *batch)
         updates, state = optimizer.update(jax.tree.map(lambda x: x / scale, gradients), state, params)
         lv.log_scalars({"loss": loss})
         return optax.apply_updates(params, updates), state
@@ -56,5 +56,5 @@ def train(job, log_dir=None):
     state = optimizer.init(params := build(job))
     with lv.Recorder(log_dir, frequency) if log_dir else contextlib.nullcontext():
         for i, (x, y) in enumerate(zip(job.x, job.y, strict=True)):
-            params, state = step(params, state, x, y, jax.random.key(i))
+            params, state = step(params, state, scale, x, y, jax.random.key(i))
     return {f"{layer}/{name}": np.asarray(x) for layer, own in params.items() for name, x in own.items()}

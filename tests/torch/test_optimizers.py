@@ -6,7 +6,7 @@ from torch import nn
 
 import tb_layerview as lv
 from tb_layerview.torch import watch
-from tests.torch.loops import loss_of, mlp, train
+from tests.torch.loops import assert_describes, loss_of, mlp, train
 
 pytestmark = pytest.mark.slow
 
@@ -105,3 +105,29 @@ def test_a_warm_up_is_seen_under_a_name_too(tmp_path, name):
             train_and_log(model, [optimizer], 1)
             warm_up.step()
     assert lv.diagnose(lv.read_run(tmp_path)) == []
+
+
+def test_an_optimizer_without_hooks_gives_one_warning_and_the_rest_is_recorded(read):
+    class Foreign:
+        """Like DeepSpeed's, which is no `torch.optim.Optimizer`."""
+
+        def __init__(self, weights):
+            self.param_groups = [{"params": list(weights)}]
+
+        def zero_grad(self):
+            model.zero_grad()
+
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.data -= 0.1 * weight.grad
+
+    model = mlp()
+    optimizer = Foreign(model.parameters())
+    with pytest.warns(lv.LayerViewWarning, match="Foreign takes no step hooks") as caught:
+        watch(model, optimizer)
+    train(model, optimizer, 3)
+    run = read()
+    assert len(caught) == 1 and "updates" in str(caught[0].message)
+    assert_describes(run.histograms("head/weight"), 3, model.head.weight)
+    assert run.histograms("head", kind="activations").steps.tolist() == [1, 2, 3]
+    assert run.histogram_paths(kind="gradients") == []

@@ -1,6 +1,4 @@
 import copy
-import io
-import pickle
 
 import pytest
 import torch
@@ -13,21 +11,6 @@ from tb_layerview.torch import watch
 from tests.torch.loops import assert_describes, batch, loss_of, marks_in, mlp, sgd, train
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def rec(tmp_path):
-    with lv.Recorder(tmp_path, histogram_freq="1 step") as recorder:
-        yield recorder
-
-
-@pytest.fixture
-def read(rec, tmp_path):
-    def close_and_read():
-        rec.close()
-        return lv.read_run(tmp_path)
-
-    return close_and_read
 
 
 def test_all_four_kinds_match_an_unwatched_twin(tmp_path):
@@ -297,60 +280,6 @@ def test_a_users_own_scalar_wins(rec, read):
     run = read()
     assert run.scalars("gradient_norm").values.tolist() == [-1, -1]
     assert run.scalars("learning_rate").values == pytest.approx([0.1, 0.1])
-
-
-def traces(model, optimizer, scaler):
-    owners = [*model.modules(), optimizer, scaler]
-    tables = [{k: len(v) if "hook" in k and v else 0 for k, v in vars(owner).items()} for owner in owners]
-    return tables, [len(parameter._backward_hooks or ()) for parameter in model.parameters()]
-
-
-@pytest.mark.parametrize("end", ["remove", "close"])
-def test_no_hook_is_left(rec, end):
-    model = mlp()
-    optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu")
-    before = traces(model, optimizer, scaler)
-    handle = watch(model, optimizer, scaler=scaler)
-    train(model, optimizer, 1)
-    assert traces(model, optimizer, scaler) != before
-    handle.remove() if end == "remove" else rec.close()
-    assert traces(model, optimizer, scaler) == before
-    train(model, optimizer, 1)
-    handle.remove()
-    assert rec.step == 1
-
-
-def test_copies_and_pickles_carry_no_trace(read):
-    model = mlp()
-    optimizer = sgd(model)
-    watch(model, optimizer)
-    torch.save(model, saved := io.BytesIO())
-    assert b"layerview" not in saved.getvalue() + pickle.dumps(optimizer)
-    twin = copy.deepcopy(model)
-    assert traces(twin, optimizer, optimizer)[0][:-2] == traces(mlp(), optimizer, optimizer)[0][:-2]
-    loss_of(twin, 0).backward()
-    train(model, optimizer, 1)
-    assert read().histograms("head", kind="activations").count.tolist() == [24]
-
-
-def test_a_scripted_model_gives_all_but_activations(read):
-    model = torch.jit.script(mlp())
-    optimizer = sgd(model)
-    with pytest.warns(lv.LayerViewWarning, match="TorchScript"):
-        watch(model, optimizer)
-    train(model, optimizer, 1)
-    assert "head/weight" in read().histogram_paths(kind="updates")
-
-
-def test_watching_needs_a_recorder():
-    with pytest.raises(lv.LayerViewError, match="active recorder"):
-        watch(mlp())
-
-
-@pytest.mark.parametrize("argument", ["model", "optimizer", "scaler", "kinds", "name", "include"])
-def test_a_wrong_argument_is_named(rec, argument):
-    with pytest.raises(lv.LayerViewError, match=argument):
-        watch(**{"model": mlp(), argument: 3})
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -1,0 +1,48 @@
+"""Runs are shown under labels that tell them apart, and keep their names."""
+
+import optuna
+import pytest
+from playwright.sync_api import expect
+
+import tb_layerview as lv
+from tb_layerview._cli.main import main
+from tests.serving import eventually, tensorboard
+from tests.tab.driving import Tab
+
+pytestmark = pytest.mark.slow
+
+LABELS = {".": "<b>sweep", ". (2)": "<b>sweep · trial 0", ". (3)": "<b>sweep · trial 1"}
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    logdir = tmp_path_factory.mktemp("labels") / "<b>sweep"
+
+    def objective(trial=None):
+        rate = trial.suggest_float("rate", 0.1, 0.2) if trial else 1.0
+        with lv.Recorder(logdir, resume="never") as rec:
+            rec.log_scalars({"loss": rate}, step=1)
+        return rate
+
+    objective()
+    optuna.create_study().optimize(objective, 2)
+    return logdir
+
+
+def test_the_report_has_the_labels_and_takes_the_names(sweep, capsys, tmp_path):
+    runs = lv.read_runs(sweep)
+    assert list(runs) == [run.name for run in runs.values()] == list(LABELS)
+    assert runs[". (3)"].config["rate"] == pytest.approx(runs[". (3)"].scalars("loss").values[0])
+    assert main(["report", str(sweep)]) == 0
+    titles = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Run ")]
+    assert titles == [f"Run {label}, last step 1" for label in LABELS.values()]
+    assert main(["export", str(sweep), "--run", ". (2)", "--out", str(tmp_path / "out.csv")]) == 0
+    assert (tmp_path / "out.csv").read_text().splitlines()[1].startswith(". (2),")
+
+
+def test_the_tab_has_them_as_text(sweep, page):
+    with tensorboard(sweep) as board:
+        eventually(lambda: dict(board.get("_tab/runs")["labels"]) == LABELS)
+        tab = Tab.open(page, board, runs=[".", ". (3)"]).settle()
+        expect(tab.find("body")).to_contain_text(LABELS[". (3)"])
+        expect(tab.find("body")).not_to_contain_text(". (3)")
