@@ -48,16 +48,21 @@ lint: $(DEV)
 	npm run --silent check
 
 # PyTorch's older CPU builds come from conda-forge; the wheels bring gigabytes of CUDA.
-oldest: ## A smoke test on the oldest releases that setup.py admits
+oldest: ## A part of the tests, on the oldest releases that setup.py admits
 	test -d $(OLDEST) || micromamba create -q -y -p $(CURDIR)/$(OLDEST) -c conda-forge python=3.10 pip \
 		pytorch-cpu=2.5
 	$(OLDEST)/bin/python -m pip install -q -r requirements-oldest.txt
 	KERAS_BACKEND=torch $(OLDEST)/bin/python -m pytest -q -p no:cacheprovider tests/packaging/test_smoke.py
+	$(OLDEST)/bin/python -m pytest -q -p no:cacheprovider tests/contract/test_records.py \
+		-k "with_transformers or with_lightning or with_optax"
+	$(OLDEST)/bin/python -m pytest -q -p no:cacheprovider tests/trainers/test_transformers.py \
+		tests/trainers/test_lightning.py -k "all_that or continues or config or each_validation"
 
 bench: $(DEV) browser ## The benchmarks; leave the machine to them
 	$(BIN)/python -m benchmarks.recording --snapshots 500
 	for backend in $(BACKENDS); do KERAS_BACKEND=$$backend $(BIN)/python -m benchmarks.fit || exit 1; done
 	$(BIN)/python -m benchmarks.watch
+	$(BIN)/python -m benchmarks.integrations
 	$(BIN)/python -m benchmarks.sampler
 	$(BIN)/python -m benchmarks.tab_scale
 

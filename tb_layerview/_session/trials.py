@@ -14,7 +14,7 @@ from tb_layerview._session.arguments import check_config
 def settings() -> dict[str, Any]:
     """The trial's name and its hyperparameters; nothing outside a search."""
     with attempt():
-        return check_config(_on_the_stack() or _of_ray())
+        return check_config(_on_the_stack())
     return {}
 
 
@@ -28,9 +28,3 @@ def _on_the_stack() -> dict[str, Any]:
         if trial is not None:
             return {TRIAL: str(trial.trial_id), **trial.hyperparameters.values}
     return {}
-
-
-def _of_ray() -> dict[str, Any]:
-    tune = sys.modules.get("ray.tune")
-    name = tune and tune.get_context().get_trial_id()
-    return {TRIAL: str(name)} if name else {}

@@ -50,22 +50,23 @@ class _Traced:
 
     def add(self, numbers: Numbers, tensors: Tensors) -> None:
         TRACER.used = True
-        call = jax.custom_batching.custom_vmap(self._call)
+        of_one_copy = jax.custom_batching.custom_vmap(lambda tree: tree)
 
         # Otherwise both sides of the branch would run for every copy, on every step.
-        @call.def_vmap  # type: ignore[untyped-decorator]
-        def first_copy(size: int, batched: list[Any], *arguments: Any) -> tuple[Any, Any]:
+        @of_one_copy.def_vmap  # type: ignore[untyped-decorator]
+        def first(size: int, batched: list[Any], tree: Any) -> tuple[Any, Any]:
             self._has_copies = True
-            return call(*jax.tree.map(lambda x, b: x[0] if b else x, list(arguments), batched)), ()
+            tree = jax.tree.map(lambda x, has_copies: x[0] if has_copies else x, tree, batched[0])
+            return of_one_copy(tree), jax.tree.map(lambda _: False, tree)
 
-        call(numbers, tensors, sum(map(jax.lax.axis_index, self._axes), jnp.int32(0)))
+        device = sum(map(jax.lax.axis_index, self._axes), jnp.int32(0))
+        self._call(*of_one_copy((numbers, tensors, device)))
 
-    def _call(self, numbers: Numbers, tensors: Tensors, device: Any) -> tuple[()]:
+    def _call(self, numbers: Numbers, tensors: Tensors, device: Any) -> None:
         # With an operand that changes, no compiler can take this "pure" call out of a loop.
         changing = [x.ravel()[:1] for x in list((tensors.weights or tensors.updates).values())[:1]]
         step = jax.pure_callback(self._begin, jax.ShapeDtypeStruct((), np.int32), numbers, device, changing)
         jax.lax.cond(step > 0, lambda: jax.debug.callback(self._complete, step, tensors), lambda: None)
-        return ()
 
     def _follower(self, session: Session) -> Follower:
         return followers_of(session).of(self._watch, self._layout)

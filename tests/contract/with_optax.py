@@ -30,9 +30,8 @@ def train(job, log_dir=None):
     frequency = options.pop("histogram_freq", "auto")
     optimizer = (optax.adam if job.adam else optax.sgd)(job.rate)
     if job.frozen:
-        optimizer = optax.selective_transform(
-            optimizer, freeze_mask={"first": True, "gate": False, "out": False}
-        )
+        labels = {"first": "still", "gate": "moving", "out": "moving"}
+        optimizer = optax.multi_transform({"still": optax.set_to_zero(), "moving": optimizer}, labels)
     if job.loss_scale:
         optimizer = optax.apply_if_finite(optimizer, 100)
     if log_dir:

@@ -1,7 +1,6 @@
 """Small jobs for both trainers."""
 
 import lightning
-import peft
 import torch
 import transformers
 from torch import nn
@@ -23,6 +22,8 @@ def rows_for(name, labels=None):
 
 def llama_with_lora():
     """The first three blocks of the pretrained model."""
+    import peft
+
     model = transformers.AutoModelForCausalLM.from_pretrained(
         LLAMA, dtype=torch.float32, use_cache=False, num_hidden_layers=3
     )

@@ -1,0 +1,138 @@
+"""What the one line adds under the Hugging Face Trainer, Lightning and Optax.
+
+    python -m benchmarks.integrations [transformers | lightning | optax | optax-short] [--seconds 60]
+
+The contenders take turns (see turns.py). All after the first step counts, closing the log included.
+"""
+
+import argparse
+import contextlib
+import functools
+import tempfile
+
+import tb_layerview as lv
+from benchmarks.turns import lap_seconds, race, spread
+from tb_layerview._core import marks
+from tb_layerview._runs.run import log_of
+
+DISTILBERT = "distilbert/distilbert-base-uncased"
+
+
+def text_classification():
+    import torch
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    torch.manual_seed(0)
+    rows = [
+        {"input_ids": ids, "attention_mask": (torch.arange(64) < 32 + i % 33).long(), "labels": i % 2}
+        for i, ids in enumerate(torch.randint(2048, (4096, 64)))
+    ]
+    return transformers.AutoModelForSequenceClassification.from_pretrained(DISTILBERT).train(), rows
+
+
+def under_transformers(log_dir, tick):
+    import transformers
+
+    from tb_layerview.transformers import LayerView
+
+    class Ticks(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            control.should_training_stop = tick()
+
+    model, rows = text_classification()
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = transformers.TrainingArguments(
+            scratch, num_train_epochs=100, save_strategy="no", report_to=[], disable_tqdm=True, use_cpu=True
+        )
+        callbacks = [*([LayerView(log_dir)] if log_dir else []), Ticks()]
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows, callbacks=callbacks)
+        trainer.remove_callback(transformers.PrinterCallback)
+        tick()
+        trainer.train()
+
+
+def under_lightning(log_dir, tick):
+    import lightning
+    import torch
+
+    from tb_layerview.lightning import LayerView
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch):
+            self.log("train_loss", loss := self.model(**batch).loss)
+            return loss
+
+        def on_train_batch_end(self, *unused):
+            self.trainer.should_stop = tick()
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), 1e-5)
+
+    module = Module()
+    module.model, rows = text_classification()
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=100,
+        gradient_clip_val=1.0,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        callbacks=[LayerView(log_dir)] if log_dir else [],
+    )
+    tick()
+    trainer.fit(module, torch.utils.data.DataLoader(rows, 8))
+
+
+def under_optax(width, log_dir, tick):
+    import flax.linen as nn
+    import jax
+    import optax
+
+    model = nn.Sequential([*(part for _ in range(6) for part in (nn.Dense(width), nn.relu)), nn.Dense(10)])
+    x = jax.random.normal(jax.random.key(0), (1024, width))
+    optimizer = lv.optax.watch(optax.adam(1e-3)) if log_dir else optax.adam(1e-3)
+
+    def loss_of(params, x):
+        return optax.softmax_cross_entropy_with_integer_labels(
+            model.apply(params, x), x[:, :10].argmax(1)
+        ).mean()
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(params, state, x):
+        loss, gradients = jax.value_and_grad(loss_of)(params, x)
+        updates, state = optimizer.update(gradients, state, params)
+        return optax.apply_updates(params, updates), state, loss
+
+    state, over = optimizer.init(params := model.init(jax.random.key(1), x)), tick()
+    with lv.Recorder(log_dir) if log_dir else contextlib.nullcontext():
+        while not over:
+            params, state, loss = step(params, state, x)
+            lv.log_scalars({"loss": loss})
+            loss.block_until_ready()
+            over = tick()
+
+
+def main():
+    rows = {
+        "transformers": under_transformers,
+        "lightning": under_lightning,
+        "optax": functools.partial(under_optax, 512),
+        "optax-short": functools.partial(under_optax, 256),
+    }
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("rows", nargs="*", default=list(rows))
+    parser.add_argument("--seconds", type=float, default=60)
+    args = parser.parse_args()
+    for name in args.rows:
+        with tempfile.TemporaryDirectory() as directory:
+            contenders = {log_dir: functools.partial(rows[name], log_dir) for log_dir in (None, directory)}
+            plain, ours = map(lap_seconds, race(contenders, args.seconds).values())
+            share = log_of(lv.read_run(directory)).marks_of(marks.Cost)[-1].share
+        found = f"a step takes {1000 * plain[0]:.0f} ms; ours / plain {spread(ours / plain)}"
+        print(f"{name}: {found}; the tab shows {share:.1%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
