@@ -141,7 +141,10 @@ def decide(log_dir: Location, request: Request, evidence: Evidence | None = None
         run, step = evidence.recorded
         start = continuing(run, lambda _: (step, "this model was recorded there before"))
     elif request.resume != "never":
-        start = continuing(list(runs)[-1], lambda earlier: _step_in(earlier, request, evidence))
+        # A script may evaluate before it resumes, which is a run of its own.
+        candidates = list(runs)[::-1][: None if evidence.step else 1]
+        starts = (continuing(run, lambda earlier: _step_in(earlier, request, evidence)) for run in candidates)
+        start = next(filter(None, starts), None)
     newest = list(runs.values())[-1][0]
     message = f"{log_dir} is in use; starting a new run, {named(None)}"
     return start or Start(SegmentName.first(newest.run_number + 1), first_step, message)

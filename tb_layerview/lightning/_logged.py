@@ -25,7 +25,7 @@ class Logged:
         """The values of the batches that the step accumulates."""
         self._losses: list[Any] = []
         self._examples = 0
-        self._returns_loss = False
+        self._returns_loss = self._in_epoch = False
         run.before(_internals.collector(trainer), _internals.AFTER_BATCH, self._after_batch)
         run.before(_internals.collector(trainer), _internals.AFTER_EPOCH, self._after_epoch)
 
@@ -43,6 +43,7 @@ class Logged:
                 continue
             for name, value in values.items():
                 self._batches[name].append(value)
+        self._in_epoch |= self._trainer.training
         if self._trainer.training and self.stepped:
             means = {name: _mean(values) for name, values in self._batches.items()}
             if (loss := means.pop(LOSS, _mean(self._losses))) is not None:
@@ -52,9 +53,11 @@ class Logged:
 
     def _after_epoch(self) -> None:
         found = self._by_split({value: value.of_epoch for value in _internals.logged(self._trainer)})
-        if self._trainer.training and self.stepped:
-            self.stepped = False
+        if self._trainer.training and self._in_epoch:
+            self.stepped = self._in_epoch = False
             self._run.end_epoch(found.pop("train", {}))
+            if self._trainer.should_stop:
+                self._run.end_training()
         for split, values in found.items():
             self._run.log(values, split, "epoch")
 

@@ -8,35 +8,48 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tb_layerview._measuring import safe_norms, tracing
+from tb_layerview._core.kinds import UPDATES, WEIGHTS
+from tb_layerview._measuring import tracing
 from tb_layerview._measuring.jax_tracing import TRACER
 from tb_layerview._recorder import active, running_step
 from tb_layerview._session.session import Session
-from tb_layerview.optax import _internals
 from tb_layerview.optax._follower import FAILURE, Follower, Numbers, Tensors, Watch, followers_of
 from tb_layerview.optax._layout import Layout
 
+_PROBE = 16
 _COPIES = (
     "The optimizer runs under vmap, pmap or shard_map. What is recorded is that of the first copy or device."
 )
 
 
-def deliver(watch: Watch, layout: Layout, tensors: Tensors, is_update: Any, rate: Any) -> None:
+def deliver(watch: Watch, layout: Layout, tensors: Tensors, is_update: Any, rate: Any) -> Any:
+    """In a traced function, a value that is always true, and known only once the tensors have been read."""
     trained = [tensors.gradients[path] for path in layout.trained if path in tensors.gradients]
     numbers = Numbers(_norms(trained) if trained else None, rate, is_update)
+    tensors = _needed(tensors, watch.kinds)
     if tracing.current():
-        _Traced(watch, layout).add(numbers, tensors)
-    elif session := active.current():
+        return _Traced(watch, layout).add(numbers, tensors)
+    if session := active.current():
         with followers_of(session).lock:
             follower = followers_of(session).of(watch, layout)
             if step := follower.begin(jax.device_get(numbers)):
                 follower.complete(step, tensors)
+    return None
+
+
+def _needed(tensors: Tensors, kinds: frozenset[str]) -> Tensors:
+    """What is not recorded need not be kept whole. A little of it shows whether an update was applied."""
+    if WEIGHTS in kinds or UPDATES in kinds:
+        return tensors
+    weights, updates = jax.tree.map(lambda x: x.ravel()[:_PROBE], (tensors.weights, tensors.updates))
+    return tensors._replace(weights=weights, updates=updates)
 
 
 @jax.jit  # type: ignore[untyped-decorator]
 def _norms(gradients: list[Any]) -> Any:
+    """One pass. Where a square overflows, the host asks for the tensors and takes the norms again."""
     real = [jnp.abs(x) if jnp.iscomplexobj(x) else x for x in gradients]
-    return safe_norms.norms(jnp, [x.astype(jnp.float32) for x in real])
+    return jnp.sqrt(jnp.stack([jnp.sum(jnp.square(x.astype(jnp.float32))) for x in real]))
 
 
 class _Traced:
@@ -45,11 +58,11 @@ class _Traced:
     def __init__(self, watch: Watch, layout: Layout) -> None:
         self._watch, self._layout = watch, layout
         self._running = running_step.for_call(TRACER.function(), self._next_step)
-        self._axes = _internals.axis_names()
+        self._axes = TRACER.axes()
         self._has_copies = bool(self._axes)
 
-    def add(self, numbers: Numbers, tensors: Tensors) -> None:
-        TRACER.used = True
+    def add(self, numbers: Numbers, tensors: Tensors) -> Any:
+        TRACER.used = TRACER.copies().first_only = True
         of_one_copy = jax.custom_batching.custom_vmap(lambda tree: tree)
 
         # Otherwise both sides of the branch would run for every copy, on every step.
@@ -59,14 +72,19 @@ class _Traced:
             tree = jax.tree.map(lambda x, has_copies: x[0] if has_copies else x, tree, batched[0])
             return of_one_copy(tree), jax.tree.map(lambda _: False, tree)
 
-        device = sum(map(jax.lax.axis_index, self._axes), jnp.int32(0))
-        self._call(*of_one_copy((numbers, tensors, device)))
+        read = self._call(*of_one_copy((numbers, tensors, TRACER.copy_number())))
+        return None if self._axes else read  # It differs by device, which updates are not allowed to.
 
-    def _call(self, numbers: Numbers, tensors: Tensors, device: Any) -> None:
+    def _call(self, numbers: Numbers, tensors: Tensors, device: Any) -> Any:
         # With an operand that changes, no compiler can take this "pure" call out of a loop.
         changing = [x.ravel()[:1] for x in list((tensors.weights or tensors.updates).values())[:1]]
         step = jax.pure_callback(self._begin, jax.ShapeDtypeStruct((), np.int32), numbers, device, changing)
-        jax.lax.cond(step > 0, lambda: jax.debug.callback(self._complete, step, tensors), lambda: None)
+
+        def send() -> Any:
+            jax.debug.callback(self._complete, step, tensors)
+            return step
+
+        return jax.lax.cond(step > 0, send, lambda: jnp.zeros_like(step)) >= 0
 
     def _follower(self, session: Session) -> Follower:
         return followers_of(session).of(self._watch, self._layout)

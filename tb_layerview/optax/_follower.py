@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -170,10 +171,17 @@ class Follower:
             self._monitor.plan(report.step, since=self._idle_since)
         if tensors and not self._started:
             self._start(report.step - 1, tensors.weights)
+        if tensors and report.norms and not math.isfinite(report.norms.total):
+            report = replace(report, norms=self._exact_norms(tensors.gradients))
         if tensors and self._monitor.is_broken(report):
             self._broken = report, Tensors(*({p: np.array(x) for p, x in each.items()} for each in tensors))
         else:
             self._record(report, tensors)
+
+    def _exact_norms(self, gradients: Mapping[str, Any]) -> GradientNorms:
+        """In float64, where no square of a finite gradient overflows."""
+        norms = [np.linalg.norm(np.abs(gradients[path]).astype(np.float64)) for path in self._trained]
+        return GradientNorms.of_weights(self._trained, np.array(norms))
 
     def _start(self, step: int, weights: Mapping[str, Any]) -> None:
         self._started = True

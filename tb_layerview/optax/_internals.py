@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.extend.core
 import optax
 
 from tb_layerview._core.guard import attempt
@@ -17,6 +16,8 @@ from tb_layerview._recorder.caller import Caller
 _SCALINGS = {"scale.<locals>.update_fn": "step_size", "scale_by_schedule.<locals>.update_fn": "step_size_fn"}
 _INNER = ("tx", "inner", "update_fns", "transforms", "opt", "fast_optimizer")
 """What the update functions of Optax call the transformations that they wrap."""
+_INJECTED = object()
+"""Among the factors, the place of `inject_hyperparams`."""
 
 
 def accumulated(optimizer: Any, gradients: Any, state: Any, after: Any) -> tuple[Any, Any]:
@@ -43,14 +44,14 @@ def learning_rate(optimizer: Any, state: Any, after: Any) -> Any:
     with attempt():
         plateau = _find(after, lambda node: type(node).__name__ == "ReduceLROnPlateauState")
         scale = 1.0 if plateau is None else plateau.scale
-        if injected := _find(after, lambda node: "learning_rate" in getattr(node, "hyperparams", ())):
-            return scale * injected.hyperparams["learning_rate"].reshape(())
+        injected = _find(after, lambda node: "learning_rate" in getattr(node, "hyperparams", ()))
         factors = [each for each in _parts(optimizer) if not isinstance(each, optax.MultiSteps)]
-        constants = [each for each in factors if isinstance(each, (int, float))]
         # A positive constant in front scales the gradients, unless all that follows is the sign.
-        if len(factors) > 1 and constants[:1] == factors[:1] and constants[0] > 0 and factors[1:] != [-1]:
+        if len(factors) > 1 and not _is_rate(factors[:1]) and factors[1:] != [-1]:
             factors = factors[1:]
-        if factors and factors != [-1]:
+        factors = [each for each in factors if each is not _INJECTED]
+        factors += [injected.hyperparams["learning_rate"]] if injected else []
+        if injected or factors not in ([], [-1]):
             counted = _find(state, lambda node: isinstance(node, optax.ScaleByScheduleState))
             rate = math.prod(each(counted.count) if callable(each) else each for each in factors)
             return jax.numpy.abs(scale * rate).reshape(())
@@ -73,19 +74,29 @@ def _parts(thing: Any) -> Iterator[Any]:
     elif isinstance(thing, Mapping):
         yield from next(filter(None, (list(_parts(group)) for group in thing.values())), [])
     elif isinstance(thing, (list, tuple)):
-        for each in thing:
-            yield from _parts(each)
+        yield from _chained(thing)
     elif inspect.isfunction(thing):
         enclosed = inspect.getclosurevars(thing).nonlocals
         if name := _SCALINGS.get(thing.__qualname__):
             yield enclosed[name]
+        if thing.__qualname__.startswith("inject_hyperparams."):
+            yield _INJECTED
         yield from _parts([enclosed[name] for name in _INNER if name in enclosed])
 
 
-def axis_names() -> list[Any]:
-    """Of the `pmap`, `shard_map` and named `vmap` calls around the function being traced."""
-    name = "unsafe_get_axis_names_DO_NOT_USE"
-    return list((getattr(jax.extend.core, name, None) or getattr(jax.core, name))())
+def _chained(links: Sequence[Any]) -> Iterator[Any]:
+    """A link under a mask is for some weights alone. It counts if it brings the chain's first rate."""
+    found = [(getattr(x, "__qualname__", "").startswith("masked."), list(_parts(x))) for x in links]
+    has_rate = any(_is_rate(parts) for masked, parts in found if not masked)
+    for masked, parts in found:
+        if not masked or (not has_rate and _is_rate(parts)):
+            has_rate |= masked
+            yield from parts
+
+
+def _is_rate(factors: Sequence[Any]) -> bool:
+    """Whether they are more than positive constants."""
+    return not all(isinstance(each, (int, float)) and each > 0 for each in factors)
 
 
 def makers(tracers: Mapping[str, Any]) -> dict[str, tuple[int, str]]:

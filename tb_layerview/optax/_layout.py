@@ -28,13 +28,13 @@ _PRODUCTS = {"dot_general", "transpose", "conv_general_dilated"}
 def leaves(tree: Any) -> dict[str, Any]:
     """The floating arrays, by path."""
     found, structure = jax.tree.flatten(tree)
-    places = [np.array(i) if _is_floating(leaf) else None for i, leaf in enumerate(found)]
+    places = [np.array(i) if is_floating(leaf) else None for i, leaf in enumerate(found)]
     numbered = jax.tree.unflatten(structure, places)
     by_path = trees.flatten({_BARE: numbered} if isinstance(numbered, np.ndarray) else numbered)
     return {path: found[int(place)] for path, place in by_path.items()}
 
 
-def _is_floating(leaf: Any) -> bool:
+def is_floating(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and hasattr(leaf, "shape") and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
@@ -47,7 +47,7 @@ def moving(optimizer: Any, gradients: Any, state: Any, params: Any, extra: Mappi
     given = leaves(gradients)
     with attempt():  # Then none is taken to be frozen.
         flat, structure = jax.tree.flatten((gradients, params))
-        places = [i for i, leaf in enumerate(flat) if _is_floating(leaf)]
+        places = [i for i, leaf in enumerate(flat) if is_floating(leaf)]
         labels: list[str] = []
         outputs: list[str] = []
 

@@ -68,16 +68,19 @@ class _Watched:
         return self._optimizer.init(params)
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
-        results = self._optimizer.update(updates, state, params, **extra)
+        gradients = updates
+        updates, after = self._optimizer.update(gradients, state, params, **extra)
         session = active.current()
         if session or tracing.current():
             with (session.guard if session else _NO_RUN)(FAILURE):
-                self._report(updates, state, params, extra, *results)
-        return results
+                if (read := self._report(gradients, state, params, extra, updates, after)) is not None:
+                    # The weights are then overwritten after they are read, and XLA keeps no copy of them.
+                    updates = jax.tree.map(lambda x: _once(read, x), updates)
+        return updates, after
 
     def _report(
         self, gradients: Any, state: Any, params: Any, extra: dict[str, Any], updates: Any, after: Any
-    ) -> None:
+    ) -> Any:
         is_update, averaged = _internals.accumulated(self._optimizer, gradients, state, after)
         tensors = Tensors(*(_layout.leaves(_fast(tree)) for tree in (params, averaged, updates)))
         shapes = _layout.shapes_of({**tensors.gradients, **tensors.weights})
@@ -91,7 +94,12 @@ class _Watched:
         tensors, is_update, rate = jax.lax.stop_gradient((tensors, is_update, rate))
         if GRADIENTS not in self._settings.kinds:
             tensors = tensors._replace(gradients={})
-        _delivery.deliver(self._settings, self._layouts[key], tensors, is_update, rate)
+        return _delivery.deliver(self._settings, self._layouts[key], tensors, is_update, rate)
+
+
+def _once(true: Any, update: Any) -> Any:
+    """The same value, which cannot be computed before `true` is."""
+    return jax.numpy.where(true, update, 0) if _layout.is_floating(update) else update
 
 
 def _fast(tree: Any) -> Any:

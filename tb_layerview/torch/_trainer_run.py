@@ -36,6 +36,9 @@ class TrainerRun:
         self._watchers: list[Watcher] = []
         self._model: Any = None
         self._epoch: int | None = None
+        self._epoch_start = session.step
+        self._epoch_length = 0
+        """In steps, of the epoch before."""
         self._loss_sum: Any = 0.0
         self._loss_weight = 0.0
 
@@ -81,10 +84,13 @@ class TrainerRun:
     def begin_epoch(self, epoch: int) -> None:
         if epoch != self._epoch:
             self._epoch, self._loss_sum, self._loss_weight = epoch, 0.0, 0.0
+            self._epoch_length, self._epoch_start = self.session.step - self._epoch_start, self.session.step
             self.session.writer.mark(marks.EpochStart(self.session.step, epoch))
 
     def begin_step(self, batch: int | None, *, ends_epoch: bool, last: bool) -> None:
-        """`batch` is the step's place in its epoch."""
+        """`batch` is the step's place in its epoch. An epoch of unknown length is taken to be as the last."""
+        if batch is None:
+            ends_epoch = self.session.step + 1 - self._epoch_start == self._epoch_length
         for watcher in self._watchers:
             watcher.expect(self._epoch, batch, ends_epoch=ends_epoch, last=last)
 
@@ -130,7 +136,12 @@ class TrainerRun:
         if self._epoch is not None:
             self.session.writer.mark(marks.EpochEnd(self.session.step, self._epoch))
             for watcher in self._watchers:
-                watcher.end_epoch(self._epoch)
+                watcher.end_epoch(self._epoch, last=False)
+
+    def end_training(self) -> None:
+        """Takes the last weights, before the trainer puts the best or the averaged ones in their place."""
+        for watcher in self._watchers:
+            watcher.end_epoch(self._epoch or 0, last=True)
 
     def _attach(
         self, model: Any, optimizer: Any, scaler: Any, kinds: frozenset[str], selection: PathFilter

@@ -103,8 +103,8 @@ class Watcher:
         self._expected = _Expected(self._session.step + 1, epoch, batch, ends_epoch, last)
         self._plan()
 
-    def end_epoch(self, epoch: int) -> None:
-        self._monitor.end_epoch(self._session.step, epoch, _itself, last=False)
+    def end_epoch(self, epoch: int, *, last: bool) -> None:
+        self._monitor.end_epoch(self._session.step, epoch, _itself, last=last)
 
     def count_calls_of(self, optimizer: Any) -> None:
         """Makes the run's steps those of an optimizer that takes no hooks."""

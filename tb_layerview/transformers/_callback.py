@@ -20,6 +20,7 @@ from tb_layerview.torch._trainer_callback import TrainerCallback
 from tb_layerview.torch._trainer_run import TrainerRun
 from tb_layerview.transformers import _logs
 
+_LOAD_BEST = "_load_best_model"
 _NO_TRAINER = (
     "A loss for each update is not recorded, since the callback is not called by a transformers.Trainer."
 )
@@ -44,6 +45,8 @@ class LayerView(TrainerCallback, transformers.TrainerCallback):  # type: ignore[
         caller.if_abandoned(self._close)
         run.session.before_close.append(caller.finish)
         run.session.extension(_Losses, _Losses).tap(caller.variable("self"), run)
+        if hasattr(caller.variable("self"), _LOAD_BEST):
+            run.before(caller.variable("self"), _LOAD_BEST, run.end_training)
         run.watch(model, [kwargs.get("optimizer")], None)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

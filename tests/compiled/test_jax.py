@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import pytest
 
 import tb_layerview as lv
+from tb_layerview._measuring.jax_tracing import TRACER
 
 pytestmark = pytest.mark.slow
 
@@ -83,7 +84,8 @@ def test_the_recorders_own_method_points_to_the_function(tmp_path):
         jax.jit(lambda x: rec.log_scalars({"loss": x}))(1.0)
 
 
-def test_a_scalar_is_logged_before_the_device_has_it_and_may_be_donated(tmp_path):
+def test_a_scalar_is_logged_before_the_device_has_it_and_may_be_donated(tmp_path, monkeypatch):
+    monkeypatch.setattr(TRACER, "used", False)  # As in a process where no compiled function logs.
     slow = jax.jit(lambda x: jax.lax.fori_loop(0, 150, lambda i, y: y @ x, x)[0, 0])
     consume = jax.jit(lambda x: x + 1, donate_argnums=0)
     with lv.Recorder(tmp_path):

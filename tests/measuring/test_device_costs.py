@@ -1,11 +1,7 @@
 """What a snapshot asks of an accelerator: waits, launches, sorted elements, memory and compiles."""
 
-import os
-import subprocess
-import sys
 import threading
 import weakref
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -14,6 +10,7 @@ import torch
 
 from tb_layerview._measuring import batch, drift, merging, parts, pooling, reduction
 from tb_layerview._measuring.tensorflow_operations import TensorFlowOperations
+from tests.jax_process import run_jax
 from tests.lazy_device import Count, lazy_device
 from tests.measuring.checks import assert_describes, guard, measurements, normal
 from tests.measuring.places import converter
@@ -186,22 +183,13 @@ def test_jax_compiles_twice_for_a_kind_on_a_device_and_never_on_the_cpu(
         assert len(compiles) == expected
 
 
-def run_jax(script, flag, *arguments):
-    """In a process of its own, as XLA reads its flags once."""
-    environment = os.environ | {"XLA_FLAGS": flag, "JAX_PLATFORMS": "cpu"}
-    command, root = [sys.executable, "-m", f"{__package__}.{script}", *arguments], Path(__file__).parents[2]
-    done = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[-4000:]
-    return done.stdout
-
-
 def test_the_temporaries_of_jax_do_not_grow_with_the_model():
     # The CPU's own scheduler spends memory to keep its cores busy.
     flag = "--xla_cpu_enable_concurrency_optimized_scheduler=false"
-    shallow, deep = map(int, run_jax("jax_temporaries", flag, "2", "5").split())
+    shallow, deep = map(int, run_jax("tests.measuring.jax_temporaries", flag, "2", "5").split())
     assert 0 < deep < 1.3 * shallow
 
 
 @pytest.mark.parametrize("place", ["host", "device"])
 def test_jax_arrays_on_several_devices(place):
-    run_jax("sharded_jax", "--xla_force_host_platform_device_count=4", place)
+    run_jax("tests.measuring.sharded_jax", "--xla_force_host_platform_device_count=4", place)

@@ -1,5 +1,7 @@
 """What a watched optimizer records, however it is called and whatever it is made of."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 
 import tb_layerview as lv
 from tb_layerview.optax import watch
+from tests.jax_process import run_jax
 from tests.optax.jobs import X, assert_snapshot, by_path, initial, loss_of, norm_of, step_with, train
 
 pytestmark = pytest.mark.slow
@@ -160,6 +163,20 @@ def test_the_rate_is_that_of_the_update(tmp_path, make):
     assert lv.read_run(tmp_path).scalars("learning_rate").values == pytest.approx(expected, 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("links", "rate"),
+    [
+        ([optax.adam(0.01), optax.masked(optax.scale(0.1), of_stem)], 0.01),
+        ([optax.masked(optax.adam(0.01), of_stem), optax.masked(optax.sgd(0.5), of_stem)], 0.01),
+        ([optax.scale(2.0), optax.inject_hyperparams(optax.adam)(0.01), optax.scale(0.1)], 0.001),
+    ],
+)
+def test_a_chains_rate_has_the_factors_that_all_weights_share(tmp_path, links, rate):
+    with lv.Recorder(tmp_path, None):
+        train(watch(optax.chain(*links)), X[:1])
+    assert lv.read_run(tmp_path).scalars("learning_rate").values == pytest.approx([rate])
+
+
 def test_without_the_params_all_but_the_weights_is_recorded(tmp_path):
     optimizer, gradients = watch(optax.sgd(0.5)), jax.grad(loss_of)(initial(), X[0])
     with pytest.warns(lv.LayerViewWarning, match="not given the params"), lv.Recorder(tmp_path):
@@ -240,6 +257,36 @@ def test_a_plain_step_has_one_host_callback_and_one_branch():
         "pure_callback",
         "cond",
     ]
+
+
+def test_no_copy_of_the_weights_is_held_through_the_forward_pass():
+    def loss(params, x):
+        return functools.reduce(lambda x, kernel: jnp.tanh(x @ kernel), params, x).sum()
+
+    def temporaries(optimizer):
+        def step(params, state, x):
+            updates, state = optimizer.update(jax.grad(loss)(params, x), state, params)
+            return optax.apply_updates(params, updates), state
+
+        params = [jnp.ones((256, 256))] * 6
+        lowered = jax.jit(step, donate_argnums=(0, 1)).lower(
+            params, optimizer.init(params), jnp.ones((1024, 256))
+        )
+        return lowered.compile().memory_analysis().temp_size_in_bytes
+
+    assert temporaries(watch(optax.adamw(0.01))) <= 1.05 * temporaries(optax.adamw(0.01))
+
+
+def test_gradients_alone(tmp_path):
+    with lv.Recorder(tmp_path, "2 steps"):
+        history = train(watch(clipped_adam(), kinds=["gradients"]), X[:2])
+    run = lv.read_run(tmp_path)
+    assert_snapshot(run, "gradients", 2, by_path(history[1][2]))
+    assert run.histogram_paths() == run.histogram_paths(kind="updates") == run.notes == []
+
+
+def test_several_devices():
+    run_jax("tests.optax.devices", "--xla_force_host_platform_device_count=2")
 
 
 @pytest.mark.parametrize(

@@ -201,3 +201,34 @@ def test_the_package_under_its_other_name(tmp_path):
         Module(), loader()
     )
     assert list(points(lv.read_run(tmp_path / "run"), "loss")) == list(range(1, 11))
+
+
+def test_an_epoch_ends_though_its_last_batch_makes_no_update(tmp_path):
+    class ByHand(Classifier):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(loss := super().training_step(batch))
+            if batch_idx % 2:
+                self.optimizers().step()
+                self.optimizers().zero_grad()
+            return loss
+
+    model = ByHand()
+    model.automatic_optimization = False
+    lightning_trainer(tmp_path, [LayerView(tmp_path / "run")]).fit(model, loader())
+    run = lv.read_run(tmp_path / "run")
+    assert list(points(run, "loss", view="epoch")) == list(points(run, "acc", view="epoch")) == [2, 4]
+
+
+def test_after_early_stopping_the_last_weights_are_not_the_averaged_ones(tmp_path):
+    class Stopping(lightning.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            trainer.should_stop, self.weight = True, module.body[0].weight.clone()
+
+    callbacks = [
+        lightning.pytorch.callbacks.WeightAveraging(),
+        LayerView(tmp_path / "run", histogram_freq="100 steps"),
+        last := Stopping(),
+    ]
+    lightning_trainer(tmp_path, callbacks).fit(model := Classifier(), loader())
+    assert not torch.equal(model.body[0].weight, last.weight)
+    assert_describes(lv.read_run(tmp_path / "run").histograms("body/0/weight"), 5, last.weight)

@@ -205,3 +205,52 @@ def test_an_engine_that_updates_by_itself_gives_one_warning_and_the_rest_is_reco
     assert run.histograms("classifier/bias").steps.tolist()[-2:] == [5, 10]
     assert_describes(run.histograms("classifier/bias"), 10, trainer.model.classifier.bias)
     assert run.histograms("classifier", kind="activations").steps.tolist() == [5, 10]
+
+
+def test_after_early_stopping_the_last_weights_are_not_the_best_models(tmp_path):
+    class Keeping(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            self.weight = model.classifier.weight.clone()
+
+    callbacks = [
+        LayerView(tmp_path / "run", histogram_freq="100 steps"),
+        last := Keeping(),
+        transformers.EarlyStoppingCallback(),
+    ]
+    parts = {"eval_dataset": tiny_rows(4), "compute_metrics": lambda _: {"score": 0.0}}
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "score", "num_train_epochs": 9}
+    trainer = hugging_face(
+        tmp_path, tiny_bert(), callbacks, parts, eval_strategy="epoch", save_strategy="epoch", **best
+    )
+    trainer.train()
+    assert not torch.equal(trainer.model.classifier.weight, last.weight)
+    assert_describes(lv.read_run(tmp_path / "run").histograms("classifier/weight"), 10, last.weight)
+
+
+def test_a_stream_ends_its_epochs_with_snapshots_once_their_length_is_known(tmp_path):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(tiny_rows())
+
+    callbacks = [LayerView(tmp_path / "run", histogram_freq="epoch")]
+    hugging_face(tmp_path, tiny_bert(), callbacks, {"train_dataset": Stream()}, max_steps=12).train()
+    run = lv.read_run(tmp_path / "run")
+    assert run.histograms("classifier/bias").steps.tolist() == [0, 5, 10, 12]
+    assert run.histograms("classifier/bias", kind="gradients").steps.tolist() == [10, 12]
+
+
+def test_an_evaluation_neither_stops_a_resume_nor_takes_the_summarys_place(tmp_path):
+    def trainer():
+        callbacks = [LayerView(tmp_path / "run")]
+        return hugging_face(tmp_path, tiny_bert(), callbacks, save_strategy="steps", save_steps=7)
+
+    trainer().train()
+    (resumed := trainer()).evaluate(tiny_rows(4))
+    summary = resumed.train(resume_from_checkpoint=str(tmp_path / "output/checkpoint-7")).metrics
+    evaluated = resumed.evaluate(tiny_rows(4), metric_key_prefix="train")
+    run = lv.read_runs(tmp_path)["run"]
+    assert list(points(run, "loss")) == list(range(1, 11))
+    assert points(run, "train_loss", view="epoch") == pytest.approx({10: summary["train_loss"]})
+    assert points(run, "loss", split="eval_train", view="epoch") == pytest.approx(
+        {10: evaluated["train_loss"]}
+    )
