@@ -15,6 +15,7 @@ from tb_layerview._cli import installation
 from tb_layerview._cli.main import main
 from tb_layerview._events import records
 from tb_layerview._measuring import kernel
+from tests import files
 
 pytestmark = pytest.mark.slow
 
@@ -76,7 +77,7 @@ def doctor(capsys):
 def event_file(tmp_path):
     with lv.Recorder(tmp_path / "run\x1b[2J") as rec:
         rec.log_scalars({"loss": 1.0})
-    return next(tmp_path.rglob("*tfevents*"))
+    return files.event_file(tmp_path)
 
 
 def test_a_sound_installation_and_log_have_no_problem(doctor, installed, tmp_path, event_file):
@@ -152,7 +153,7 @@ def leave_an_empty_run(file):
 
 FAULTS = {
     "does not exist": lambda file: shutil.rmtree(file.parents[3]),
-    "it has no event files": lambda file: file.unlink(),
+    "it has no event files": lambda file: [each.unlink() for each in file.parents[2].rglob("*tfevents*")],
     "holds scalars, histograms or draws yet": leave_an_empty_run,
     "is damaged at byte": flip,
     "is not an event file": lambda file: file.with_name("tfevents.html").write_text("<html>" * 9),

@@ -9,6 +9,7 @@ import pytest
 
 import tb_layerview as lv
 from tb_layerview._events import framing, metadata, records
+from tests.files import event_file
 
 STEPS = 4
 
@@ -37,7 +38,7 @@ class Log:
                 rec.log_tensors({"w": [step, 9.0]}, step=step)
                 rec.flush()
         self.directory = directory
-        (self.file,) = directory.rglob("*tfevents*")
+        self.file = event_file(directory)
         self.bytes = self.file.read_bytes()
         self.frames = list(framing.scan(io.BytesIO(self.bytes)))
         self.whole, notes = contents(directory)

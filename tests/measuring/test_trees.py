@@ -59,7 +59,7 @@ def equinox_mlp():
     return eqx.nn.MLP(2, 1, 3, 1, key=jax.random.key(0))
 
 
-DENSE = {"params/layers_0/kernel", "params/layers_0/bias"}
+DENSE = {"layers_0/kernel", "layers_0/bias"}
 EQUINOX = {f"layers/{i}/{name}" for i in (0, 1) for name in ("weight", "bias")}
 TREES = {
     "nested": (lambda: {"a": [X, {"b": X, 3: None}], ("c", "d"): X}, {"a/0", "a/1/b", "c/d"}),
@@ -90,6 +90,13 @@ def test_a_tree_becomes_paths_in_a_run(tmp_path, name):
     with lv.Recorder(tmp_path) as rec:
         rec.log_tensors(make())
     assert set(lv.read_run(tmp_path).histogram_paths()) == expected
+
+
+@pytest.mark.parametrize("name", ["linen", "linen boxes", "train state"])
+def test_a_path_that_begins_with_flaxs_collection_resolves(tmp_path, name):
+    with lv.Recorder(tmp_path) as rec:
+        rec.log_tensors(TREES[name][0]())
+    assert lv.read_run(tmp_path).histograms("params/layers_0/kernel").count.tolist() == [6]
 
 
 @pytest.mark.parametrize("make", [equinox_mlp, Net])

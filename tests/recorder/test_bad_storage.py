@@ -18,6 +18,7 @@ from tb_layerview._events import metadata, shards
 from tb_layerview._recorder import active
 from tb_layerview._writing import writer
 from tests import forking
+from tests.files import event_file
 from tests.serving import eventually
 
 
@@ -44,11 +45,6 @@ def train(rec, steps):
     for step in steps:
         rec.log_scalars({"loss": float(step)}, step=step)
         rec.log_tensors({"w": [step]}, step=step)
-
-
-def event_file(directory):
-    (file,) = directory.rglob("*tfevents*")
-    return file
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ import pytest
 
 import tb_layerview as lv
 from tests import forking
+from tests.files import event_file
 from tests.serving import eventually
 
 pytestmark = pytest.mark.slow
@@ -168,4 +169,5 @@ def test_forked_workers_neither_hang_nor_write(tmp_path):
     run = lv.read_run(tmp_path)
     assert (run.scalar_names(), run.histogram_paths(), run.notes) == (["loss"], ["busy"], [])
     assert run.scalars("loss").steps.tolist() == list(range(30))
-    assert len(list(tmp_path.rglob("*tfevents*"))) == 1
+    folders = sorted(file.parent for file in tmp_path.rglob("*tfevents*"))
+    assert folders == [event_file(tmp_path).parent, tmp_path / "train"]

@@ -7,6 +7,7 @@ import pytest
 
 import tb_layerview as lv
 from tb_layerview._events import framing
+from tests.files import event_file
 from tests.serving import LOADERS, eventually, tensorboard
 
 pytestmark = pytest.mark.slow
@@ -23,7 +24,7 @@ def damaged(directory, change):
     """A run of four steps whose file is changed in the third record of scalars."""
     with lv.Recorder(directory) as rec:
         train(rec, range(4), 1.0)
-    (file,) = directory.rglob("*tfevents*")
+    file = event_file(directory)
     data = file.read_bytes()
     frame = [frame for frame in framing.scan(io.BytesIO(data)) if b"scalars/0" in frame.data][2]
     file.write_bytes(change(data, frame.offset + frame.data.index(b"scalars/0") + 45))
