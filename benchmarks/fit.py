@@ -85,7 +85,7 @@ def untuned_dataset(x, y, batch):
 
     options = tf.data.Options()
     options.autotune.enabled = False
-    batches = (x.reshape(-1, batch, x.shape[1]), y.reshape(-1, batch))
+    batches = (x.reshape(-1, batch, *x.shape[1:]), y.reshape(-1, batch))
     return tf.data.Dataset.from_tensor_slices(batches).with_options(options)
 
 

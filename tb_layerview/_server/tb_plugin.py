@@ -26,7 +26,8 @@ class LayersPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
     plugin_name = PLUGIN_NAME
 
     def __init__(self, context: Any) -> None:
-        self._provider, self._logdir = context.data_provider, context.logdir or ""
+        self._provider = context.data_provider
+        self._logdir = getattr(context, "logdir", None) or ""  # It only labels a run at the root.
         self._application: Routes | None = None
         self._lock = threading.Lock()
         self._asked = threading.Event()

@@ -24,6 +24,8 @@ def test_without_a_device_it_says_so_and_fails():
 def test_the_same_code_runs_on_the_cpu():
     done = make_gpu("--device cpu --quick torch")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("1 passed") == 2
+    suites = ("Keras on torch", "watch", "transformers", "lightning")
+    assert all(f"== contract suite, {suite}" in done.stdout for suite in suites)
+    assert done.stdout.count("1 passed") == len(suites)
     assert "watched / plain" in done.stdout and "ours / plain" in done.stdout
     assert done.stdout.count("peak MB") == 2
