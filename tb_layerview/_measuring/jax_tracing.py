@@ -11,6 +11,8 @@ import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 
+from tb_layerview._core.guard import attempt
+
 
 class Copies:
     """Those of one function, under `pmap`, `shard_map` or a named `vmap`."""
@@ -22,6 +24,8 @@ class Copies:
 class JaxTracer:
     def __init__(self) -> None:
         self.used = False
+        self.has_pure_calls = False
+        """Whether a function records through calls that have no effect for JAX to wait for."""
         self._copies: weakref.WeakKeyDictionary[Any, Copies] = weakref.WeakKeyDictionary()
         # The function moved in JAX 0.10.
         self._top_trace = getattr(jax.extend.core, "find_top_trace", None) or jax.core.find_top_trace
@@ -93,6 +97,9 @@ class JaxTracer:
     def await_host_calls(self) -> None:
         if self.used:
             jax.effects_barrier()
+        if self.has_pure_calls:
+            with attempt():  # A step that has failed is for its caller to find.
+                jax.block_until_ready(jax.live_arrays())
 
 
 TRACER = JaxTracer()

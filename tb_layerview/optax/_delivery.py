@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from tb_layerview.optax._follower import FAILURE, Follower, Numbers, Tensors, Wa
 from tb_layerview.optax._layout import Layout
 
 _PROBE = 16
+_STEP = jax.ShapeDtypeStruct((), np.int32)
 _COPIES = (
     "The optimizer runs under vmap, pmap or shard_map. What is recorded is that of the first copy or device."
 )
@@ -62,7 +64,7 @@ class _Traced:
         self._has_copies = bool(self._axes)
 
     def add(self, numbers: Numbers, tensors: Tensors) -> Any:
-        TRACER.used = TRACER.copies().first_only = True
+        TRACER.used = TRACER.has_pure_calls = TRACER.copies().first_only = True
         of_one_copy = jax.custom_batching.custom_vmap(lambda tree: tree)
 
         # Otherwise both sides of the branch would run for every copy, on every step.
@@ -78,11 +80,23 @@ class _Traced:
     def _call(self, numbers: Numbers, tensors: Tensors, device: Any) -> Any:
         # With an operand that changes, no compiler can take this "pure" call out of a loop.
         changing = [x.ravel()[:1] for x in list((tensors.weights or tensors.updates).values())[:1]]
-        step = jax.pure_callback(self._begin, jax.ShapeDtypeStruct((), np.int32), numbers, device, changing)
+        # Each operand of a host call costs about as much as all that we do with it, so there is one.
+        parts, structure = jax.tree.flatten((numbers, device, changing))
+        shapes = [jnp.shape(part) for part in parts]
+        packed = jnp.concatenate([jnp.real(part).astype(jnp.float32).ravel() for part in parts])
+
+        def begin(vector: Any) -> np.int32:
+            pieces = np.split(np.asarray(vector), np.cumsum([math.prod(shape) for shape in shapes[:-1]]))
+            return self._begin(*structure.unflatten(map(np.reshape, pieces, shapes))[:2])
+
+        step = jax.pure_callback(begin, _STEP, packed)
 
         def send() -> Any:
-            jax.debug.callback(self._complete, step, tensors)
-            return step
+            if self._axes:  # Nothing reads the result there, so only an effect keeps the call.
+                jax.debug.callback(self._complete, step, tensors)
+                return step
+            # One effect, even in a branch that is not taken, puts every call on JAX's slow dispatch.
+            return jax.pure_callback(self._complete, _STEP, step, tensors)
 
         return jax.lax.cond(step > 0, send, lambda: jnp.zeros_like(step)) >= 0
 
@@ -94,16 +108,17 @@ class _Traced:
             return self._follower(session).next_step() or session.step
         return session.step
 
-    def _begin(self, numbers: Numbers, device: Any, changing: Any) -> np.int32:
-        if (session := active.current()) and not np.asarray(device):
+    def _begin(self, numbers: Numbers, device: Any) -> np.int32:
+        if (session := active.current()) and not device:
             self._running(session)
             with followers_of(session).lock, session.guard(FAILURE):
                 if self._has_copies:
                     session.notes.add(_COPIES)
-                return np.int32(self._follower(session).begin(jax.tree.map(np.asarray, numbers)))
+                return np.int32(self._follower(session).begin(numbers))
         return np.int32(0)
 
-    def _complete(self, step: Any, tensors: Tensors) -> None:
+    def _complete(self, step: Any, tensors: Tensors) -> np.int32:
         if session := active.current():
             with followers_of(session).lock, session.guard(FAILURE):
                 self._follower(session).complete(int(np.asarray(step)), jax.tree.map(np.asarray, tensors))
+        return np.int32(0)

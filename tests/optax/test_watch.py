@@ -259,6 +259,23 @@ def test_a_plain_step_has_one_host_callback_and_one_branch():
     ]
 
 
+def test_a_step_has_no_effect_which_would_cost_it_the_fast_dispatch():
+    optimizer, params = watch(optax.adamw(0.01)), initial()
+    assert not jax.make_jaxpr(optimizer.update)(params, optimizer.init(params), params).effects
+
+
+def test_steps_that_are_dispatched_and_have_not_run_are_waited_for(tmp_path):
+    optimizer, params = watch(optax.sgd(0.01)), {"w": jnp.ones(2)}
+    slow, update = jax.jit(lambda x: {"w": (x @ x @ x).sum(0)[:2]}), jax.jit(optimizer.update)
+    large, state, kept = jnp.ones((1500, 1500)), optimizer.init(params), []
+    with lv.Recorder(tmp_path, "1 step") as rec:
+        for step in (1, 2, 3):
+            kept.append(update(slow(large), state, params))
+            assert rec.step == step
+        kept.append(update(slow(large), state, params))
+    assert lv.read_run(tmp_path).histograms("w", kind="gradients").steps.tolist() == [1, 2, 3, 4]
+
+
 def test_no_copy_of_the_weights_is_held_through_the_forward_pass():
     def loss(params, x):
         return functools.reduce(lambda x, kernel: jnp.tanh(x @ kernel), params, x).sum()
