@@ -3,22 +3,28 @@ VENV := .venv
 BIN := $(VENV)/bin
 OLDEST := .venv-oldest
 BACKENDS := tensorflow jax torch
+INTEGRATIONS := $(addprefix tests/,compiled contract distributed optax tfp torch trainers)
 PYTEST := OMP_NUM_THREADS=1 TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/pytest -q -p no:cacheprovider --durations=8
 KERNEL := tb_layerview/_measuring/_kernel
 DEV := $(VENV)/.dev $(KERNEL).abi3.so node_modules/.package-lock.json
 
-.PHONY: demo test quick lint oldest bench gpu browser kernel sanitize compiler test-rest $(BACKENDS:%=test-keras-%)
+.PHONY: demo test quick lint oldest bench gpu browser kernel sanitize compiler
+.PHONY: test-integrations test-rest $(BACKENDS:%=test-keras-%)
 
 demo: $(VENV)/.demo ## Train the examples and serve them live
 	@$(MAKE) --silent kernel
 	$(BIN)/tb-layerview demo $(ARGS)
 
-# Keras takes its backend once in a process, so its tests run once for each.
+# Keras takes its backend once in a process, so its tests run once for each. The longest jobs go
+# first, so that both cores stay busy to the end.
 test: compiler $(DEV) browser ## Every check and every test
-	$(MAKE) -j2 --keep-going test-rest $(BACKENDS:%=test-keras-%) lint sanitize
+	$(MAKE) -j2 --keep-going test-integrations test-rest $(BACKENDS:%=test-keras-%) lint sanitize
+
+test-integrations: $(DEV)
+	KERAS_BACKEND=tensorflow $(PYTEST) $(INTEGRATIONS) -k "not with_keras"
 
 test-rest: $(DEV)
-	KERAS_BACKEND=tensorflow $(PYTEST) --ignore=tests/keras -k "not with_keras"
+	KERAS_BACKEND=tensorflow $(PYTEST) $(addprefix --ignore=,tests/keras $(INTEGRATIONS)) -k "not with_keras"
 
 $(BACKENDS:%=test-keras-%): test-keras-%: $(DEV)
 	KERAS_BACKEND=$* $(PYTEST) tests/keras tests/contract -k "not (with_watch or with_transformers or with_lightning or with_optax)"
