@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 
 SNIPPETS = [
     code
-    for page in ("loops.md", "compiled.md", "optax.md")
+    for page in ("loops.md", "pytorch.md", "optax.md")
     for code in re.findall(
         r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs" / page).read_text(), re.S
     )
