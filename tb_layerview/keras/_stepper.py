@@ -132,11 +132,11 @@ class Stepper:
     def _report(self, tier: str) -> None:
         cause = self._broken[LIGHT if LIGHT in self._broken else tier]
         lost = " Batch values and the checks on every step are missing too." if LIGHT in self._broken else ""
-        reason = f"the {self._mode} step cannot be tapped ({cause}).{lost}"
+        reason = f"{self._mode} step cannot be tapped ({cause}).{lost}"
         if kinds := [kind for kind in TAPPED_KINDS if kind in self._kinds]:
-            self.notes.missing(kinds, reason)
+            self.notes.missing(kinds, f"the {reason}")
         else:
-            self.notes.warn(reason.capitalize())
+            self.notes.warn(f"The {reason}")
 
     def _make(self, tier: str) -> None:
         if tier not in self._functions:

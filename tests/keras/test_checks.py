@@ -153,6 +153,16 @@ def test_where_taps_fail_training_goes_on_and_one_warning_says_what_is_missing(t
     assert "loss" not in run.scalar_names()
 
 
+def test_a_failure_of_the_taps_is_quoted_as_it_is_where_no_kind_needs_them(tmp_path, monkeypatch):
+    def renamed(model):
+        raise AttributeError("'Sequential' lacks it")
+
+    monkeypatch.setattr(_taps._internals, "compiled_parts", renamed)
+    said = r"The train step cannot be tapped \(AttributeError: 'Sequential' lacks it\)\. Batch values"
+    with pytest.warns(lv.LayerViewWarning, match=said):
+        fit(mlp(), tmp_path, kinds=["weights"])
+
+
 def test_a_snapshot_step_that_runs_out_of_memory_falls_back_to_the_light_one(tmp_path):
     class Hungry(layers.Layer):
         fed = False
