@@ -46,3 +46,11 @@ def test_the_tab_has_them_as_text(sweep, page):
         tab = Tab.open(page, board, runs=[".", ". (3)"]).settle()
         expect(tab.find("body")).to_contain_text(LABELS[". (3)"])
         expect(tab.find("body")).not_to_contain_text(". (3)")
+
+
+def test_a_run_that_is_still_empty_goes_by_its_label(tmp_path, page):
+    lv.Recorder(tmp_path / "begun").close()
+    with tensorboard(tmp_path / "begun") as board:
+        eventually(lambda: dict(board.get("_tab/runs")["labels"]) == {".": "begun"})
+        tab = Tab.open(page, board, runs=["."])
+        expect(tab.find(".status")).to_have_text("begun has no metrics or layers yet.")

@@ -11,7 +11,7 @@ model.fit(x, y, callbacks=[LayerView("logs/run1")])`;
 export function statusView() {
   const element = h("div", { class: "status", role: "status" });
   let shown = "";
-  watch(["names", "loaded", "problems", "offline", "fresh", "runs"], () => {
+  watch(["names", "labels", "loaded", "problems", "offline", "fresh", "runs"], () => {
     const parts = [...messages()];
     const text = parts.map((part) => part.textContent).join();
     if (text !== shown) fill(element, ...parts);
@@ -49,7 +49,7 @@ function* messages() {
     if (!state.loaded.length && !state.problems.length) yield h("p", { class: "muted" }, "Reading the logs…");
     for (const { name, layout } of state.loaded) {
       if (!layout.nodes.length && !layout.scalars.length && !layout.sampler)
-        yield h("p", { class: "muted" }, `${name} has no metrics or layers yet.`);
+        yield h("p", { class: "muted" }, `${labelOf(name)} has no metrics or layers yet.`);
     }
   }
 }
