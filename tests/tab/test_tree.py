@@ -40,6 +40,14 @@ def test_the_keyboard_folds_and_selects_and_the_views_follow(show):
     assert tab.sections() == tab.overview_rows() == LAYERS[2:4]
 
 
+@pytest.mark.parametrize("modifier", ["altKey", "ctrlKey", "metaKey"])
+def test_the_browsers_own_shortcuts_pass_through_the_tree(show, modifier):
+    row = show("base").find('[data-path="encoder"]')
+    press = "(row, key) => row.dispatchEvent(new KeyboardEvent('keydown', key))"
+    assert row.evaluate(press, {"key": "ArrowLeft", modifier: True, "bubbles": True, "cancelable": True})
+    expect(row).to_have_attribute("aria-expanded", "true")
+
+
 def test_the_filter_takes_globs_and_says_when_nothing_matches(show):
     tab = show("base")
     box = tab.role("searchbox", "Filter layers")

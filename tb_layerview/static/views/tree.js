@@ -83,7 +83,8 @@ export function treeView() {
       " ": () => choose(row),
       Escape: () => update({ scope: "" }),
     };
-    if (!keys[event.key]) return;
+    // Alt and an arrow is the browser's Back or Forward.
+    if (!keys[event.key] || event.ctrlKey || event.metaKey || event.altKey) return;
     event.preventDefault();
     keys[event.key]();
   }
