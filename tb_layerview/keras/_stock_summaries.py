@@ -21,22 +21,21 @@ class StockSummaries:
 
     def __init__(self, session: Session, caller: Caller) -> None:
         self._session = session
-        self.left_to_stock = any(
+        self._left_to_stock = any(
             isinstance(callback, keras.callbacks.TensorBoard) and _same(callback.log_dir, session)
             for callback in getattr(caller.variable("callbacks"), "callbacks", ())
         )
-        if self.left_to_stock:
+        if self._left_to_stock:
             stock_directories_of(session).claim("")
 
     def epoch(self, split: str, values: Mapping[str, Any], epoch: int) -> None:
-        if values and not self.left_to_stock:
+        if values and not self._left_to_stock:
             flat = {f"epoch_{n}": x for name, value in values.items() for n, x in points.expand(name, value)}
             stock_directories_of(self._session).events(split, lambda: summaries.frame_scalars(flat, epoch))
 
     def graph(self, model: Any) -> None:
-        if not self.left_to_stock:
-            with self._session.guard("Cannot write the model's graph"):
-                write_graph(self._session, model)
+        if not self._left_to_stock:
+            write_graph(self._session, model)
 
 
 def _same(log_dir: str, session: Session) -> bool:

@@ -26,7 +26,6 @@ class Update(NamedTuple):
 class Applied(NamedTuple):
     """One call of an optimizer. The gradients are still multiplied by `scale`, if there is one."""
 
-    optimizer: str
     gradients: list[Any]
     variables: list[Any]
     scale: Any
@@ -196,9 +195,7 @@ class Taps:
             ]
             scale = optimizer.scale_loss(ops.ones((), "float32")) if scaled else None
             variables = _internals.optimized_variables(optimizer) if variables is None else list(variables)
-            self.applied.append(
-                Applied(name, list(gradients), variables, scale, inner is not optimizer, rates)
-            )
+            self.applied.append(Applied(list(gradients), variables, scale, inner is not optimizer, rates))
 
         def apply_tap(grads: Any, trainable_variables: Any = None) -> Any:
             if not self._applying and (optimizer.built or trainable_variables is not None):

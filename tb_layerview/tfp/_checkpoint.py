@@ -15,15 +15,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tb_layerview._core.errors import FormatError
 from tb_layerview._events import metadata
 from tb_layerview._events.storage import Location
 from tb_layerview._session import resuming
 from tb_layerview._session.session import Session
-
-Arrays = list[NDArray[Any]]
+from tb_layerview.tfp._transitions import Arrays
 
 _HEAD = "sampler.npz"
 _VERSION = 1

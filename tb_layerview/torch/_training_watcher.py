@@ -27,8 +27,6 @@ _NO_PASS = (
     "no module was called with gradients on. If the model was compiled and run before watch, call "
     "torch.compiler.reset() after watch."
 )
-
-
 _CAPTURED = "Updates that a CUDA graph replays are not recorded, since a replay runs no hooks."
 
 
@@ -38,7 +36,7 @@ class TrainingWatcher(Watcher):
     def follow(self, chain: list[Any], scaler: Any) -> None:
         """`chain` holds the optimizer, and those that it wraps."""
         session, tree = self._session, self._monitor.tree
-        self._chain = chain
+        self._chain, self._has_activations = chain, False
         self._updating = False
         """Passes within an update, such as those of a line search, belong to no step."""
         for peer in list(self._peers):

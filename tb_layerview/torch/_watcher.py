@@ -56,7 +56,6 @@ class Watcher:
         self._monitor = monitor_for(session, tree := self._walk(), kinds)
         self._hooks = ModuleHooks(tree, self, session.guard, outputs=ACTIVATIONS in kinds, data=DATA in kinds)
         self._passes, self._inspector = Passes(), Inspector()
-        self._has_activations = False
         self._step: int | None = None
         """The step under way; None after a second update within one step of the run."""
         self._expected = _Expected()

@@ -105,12 +105,11 @@ class LayerView(TrainerCallback, transformers.TrainerCallback):  # type: ignore[
             for (split, view), values in _logs.sorted_out(
                 logs, sets if isinstance(sets, dict) else ()
             ).items():
-                run.session.scalars.declare(
-                    {n: ScalarRole(TIMING) for n in values if _logs.is_timing(str(n))}
-                )
-                if split == "train" and LEARNING_RATE not in run.session.scalars.users_names:
-                    # Ours is there for every step.
-                    values.pop(LEARNING_RATE if LEARNING_RATE in run.session.scalars.roles else "", None)
+                scalars = run.session.scalars
+                scalars.declare({n: ScalarRole(TIMING) for n in values if _logs.is_timing(str(n))})
+                has_our_rate = LEARNING_RATE in scalars.roles and LEARNING_RATE not in scalars.users_names
+                if split == "train" and has_our_rate:
+                    values.pop(LEARNING_RATE, None)  # Ours is there for every step.
                 if LOSS in values and (split, view) == ("train", "batch"):
                     run.log({LOSS: values.pop(LOSS)}, view="running")
                 run.log(values, split, view)

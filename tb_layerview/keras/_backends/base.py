@@ -103,9 +103,8 @@ class Backend(abc.ABC):
         """The tensor as the step can return it; None if it is inside control flow."""
         return tensor
 
-    def relay(self, tensor: Any, region: Any, receive: Callable[[Any], None]) -> bool:
+    def relay(self, tensor: Any, region: Any, receive: Callable[[Any], None]) -> None:  # noqa: B027
         """Sends a tensor from inside control flow to the host, if that is possible."""
-        return False
 
     def await_step(self, state: Any) -> None:  # noqa: B027
         """Returns once the step that gave `state` is over and all that it relayed has arrived, or raises."""

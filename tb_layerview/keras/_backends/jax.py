@@ -111,9 +111,8 @@ class Jax(base.Backend):
             tensor = getattr(tensor, "primal", None)
         return tensor
 
-    def relay(self, tensor: Any, region: Any, receive: Callable[[Any], None]) -> bool:
+    def relay(self, tensor: Any, region: Any, receive: Callable[[Any], None]) -> None:
         jax.debug.callback(lambda array: receive(np.array(array)), tensor)
-        return True
 
     def await_step(self, state: Any) -> None:
         jax.block_until_ready(state)

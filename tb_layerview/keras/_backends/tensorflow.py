@@ -98,15 +98,14 @@ class TensorFlow(base.Backend):
         parts = tf.nest.flatten(tensor, expand_composites=True)
         return None if any(tf.is_symbolic_tensor(x) and x.graph is not region for x in parts) else tensor
 
-    def relay(self, tensor: Any, region: Any, receive: Callable[[Any], None]) -> bool:
+    def relay(self, tensor: Any, region: Any, receive: Callable[[Any], None]) -> None:
         graph = tf.compat.v1.get_default_graph()
         while graph is not region:
             # The trace of a user's own tf.function outlives the step, and must hold nothing of ours.
             if not getattr(graph, "is_control_flow_graph", False):
-                return False
+                return
             graph = graph.outer_graph
         tf.numpy_function(lambda array: receive(array.copy()), [tf.stop_gradient(tensor)], [], stateful=True)
-        return True
 
     def dense(self, tensor: Any) -> Any:
         if isinstance(tensor, tf.IndexedSlices):
