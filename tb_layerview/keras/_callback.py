@@ -1,4 +1,4 @@
-"""The callback: it checks its arguments, and hands Keras's hooks to an observation."""
+"""The callback: it checks its arguments, and hands Keras's hooks to a recording."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from tb_layerview._writing.segment import check_writable
 from tb_layerview.keras import _backends
 from tb_layerview.keras._embeddings import Embeddings
 from tb_layerview.keras._layers import check_model
-from tb_layerview.keras._observation import Observation
+from tb_layerview.keras._recording import Recording
 from tb_layerview.keras._settings import Settings, parse_update_freq
 from tb_layerview.keras._step_override import StepOverride
 from tb_layerview.keras._stepper import Stepper
@@ -89,17 +89,17 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
         self._embeddings = Embeddings.of(embeddings_freq, embeddings_metadata, self._settings.log_dir)
         self._steppers: dict[str, Stepper] = {}
         self._outermost: tuple[str, Caller] | None = None
-        self._observation: Observation | None = None
+        self._recording: Recording | None = None
         self._epoch, self._stopped = 0, False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings and nothing of a run in progress."""
-        return {**vars(self), "_model": None, "_steppers": {}, "_outermost": None, "_observation": None}
+        return {**vars(self), "_model": None, "_steppers": {}, "_outermost": None, "_recording": None}
 
     @property
     def should_stop(self) -> bool:
         """Whether a finding has met `stop_on` in the latest `fit`."""
-        return self._stopped or bool(self._observation and self._observation.stopped)
+        return self._stopped or bool(self._recording and self._recording.stopped)
 
     def set_model(self, model: Any) -> None:
         check_model(getattr(model, "module", model) if not isinstance(model, keras.Model) else model)
@@ -114,17 +114,17 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
         self._epoch = epoch
-        if observation := self._observation:
-            observation.begin_epoch(epoch, self._epoch_length())
+        if recording := self._recording:
+            recording.begin_epoch(epoch, self._epoch_length())
 
     def on_train_batch_begin(self, batch: int, logs: _Logs = None) -> None:
         self._override_step("train")
 
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
-        if observation := self._observation:
-            with observation.session.guard("Cannot record an epoch"):
-                observation.end_epoch(epoch, logs or {}, last=epoch + 1 == (self.params or {}).get("epochs"))
-                self._embeddings.write(observation.session, observation.model, epoch)
+        if recording := self._recording:
+            with recording.session.guard("Cannot record an epoch"):
+                recording.end_epoch(epoch, logs or {}, last=epoch + 1 == (self.params or {}).get("epochs"))
+                self._embeddings.write(recording.session, recording.model, epoch)
 
     def on_train_end(self, logs: _Logs = None) -> None:
         self._end("train")
@@ -136,9 +136,9 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
         self._override_step("test")
 
     def on_test_end(self, logs: _Logs = None) -> None:
-        if observation := self._observation:
-            with observation.session.guard("Cannot record an evaluation"):
-                observation.end_test(logs or {})
+        if recording := self._recording:
+            with recording.session.guard("Cannot record an evaluation"):
+                recording.end_test(logs or {})
         self._end("test")
 
     def on_predict_begin(self, logs: _Logs = None) -> None:
@@ -156,36 +156,36 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _begin(self, mode: str) -> None:
         if self._outermost and self._outermost[1].is_running():
-            if self._observation:
-                self._observation.begin_pass(mode)
+            if self._recording:
+                self._recording.begin_pass(mode)
             return
-        if self._observation:
-            self._observation.caller.abandon()
+        if self._recording:
+            self._recording.caller.abandon()
         close_abandoned()
         if workers.is_chief():
             check_writable(self._settings.log_dir)
-        self._outermost, self._observation = (mode, Caller("keras", ("fit", "evaluate", "predict"))), None
+        self._outermost, self._recording = (mode, Caller("keras", ("fit", "evaluate", "predict"))), None
 
     def _override_step(self, mode: str) -> None:
         if self._outermost is None:
             return
-        if self._observation is None:
+        if self._recording is None:
             # Not before the first batch: until then, other callbacks may restore a checkpoint.
             outermost, caller = self._outermost
             epoch = self._epoch if outermost == "train" else None
             epochs = (self.params or {}).get("epochs")
-            self._observation = Observation(self.model, self._settings, caller, self._steppers, epoch, epochs)
-            caller.if_abandoned(functools.partial(self._observation.close, completed=False))
+            self._recording = Recording(self.model, self._settings, caller, self._steppers, epoch, epochs)
+            caller.if_abandoned(functools.partial(self._recording.close, completed=False))
             if epoch is not None:
-                self._observation.begin_epoch(epoch, self._epoch_length())
+                self._recording.begin_epoch(epoch, self._epoch_length())
             if mode != "train":
-                self._observation.begin_pass(mode)
-        StepOverride.place(self._observation, mode)
+                self._recording.begin_pass(mode)
+        StepOverride.place(self._recording, mode)
 
     def _end(self, mode: str) -> None:
         if self._outermost and self._outermost[0] == mode:
-            observation, self._observation, self._outermost = self._observation, None, None
-            if observation:
-                self._stopped |= observation.stopped
-                observation.caller.finish()
-                observation.close(completed=True)
+            recording, self._recording, self._outermost = self._recording, None, None
+            if recording:
+                self._stopped |= recording.stopped
+                recording.caller.finish()
+                recording.close(completed=True)

@@ -4,46 +4,46 @@ from __future__ import annotations
 
 from typing import Any
 
-from tb_layerview.keras._observation import Observation
+from tb_layerview.keras._recording import Recording
 
 
 class StepOverride:
     """It puts the original back as soon as it is called, so no other hook finds it there."""
 
-    def __init__(self, observation: Observation, mode: str, original: Any) -> None:
-        self._observation, self._mode, self._original = observation, mode, original
+    def __init__(self, recording: Recording, mode: str, original: Any) -> None:
+        self._recording, self._mode, self._original = recording, mode, original
 
     @classmethod
-    def place(cls, observation: Observation, mode: str) -> None:
-        attributes, name = vars(observation.model), f"{mode}_function"
+    def place(cls, recording: Recording, mode: str) -> None:
+        attributes, name = vars(recording.model), f"{mode}_function"
         original = attributes.get(name)
-        while isinstance(original, StepOverride) and not original._is_live_beside(observation):
+        while isinstance(original, StepOverride) and not original._is_live_beside(recording):
             original = original._original
         if original is not None:
-            attributes[name] = cls(observation, mode, original)
+            attributes[name] = cls(recording, mode, original)
 
     def __call__(self, *arguments: Any) -> Any:
-        observation, original = self._observation, self._original
-        vars(observation.model)[f"{self._mode}_function"] = original
+        recording, original = self._recording, self._original
+        vars(recording.model)[f"{self._mode}_function"] = original
         # One is left over if a later callback's hook raised.
-        if observation.session.closed or not observation.caller.is_running():
+        if recording.session.closed or not recording.caller.is_running():
             return original(*arguments)
         try:
-            return observation.execute(self._mode, original, arguments, self._obstacle())
+            return recording.execute(self._mode, original, arguments, self._obstacle())
         except StopIteration:
             raise
         except BaseException:
-            observation.interrupted()
+            recording.interrupted()
             raise
 
-    def _is_live_beside(self, observation: Observation) -> bool:
-        own = self._observation
-        return own is not observation and not own.session.closed and own.caller.is_running()
+    def _is_live_beside(self, recording: Recording) -> bool:
+        own = self._recording
+        return own is not recording and not own.session.closed and own.caller.is_running()
 
     def _obstacle(self) -> str | None:
         if isinstance(self._original, StepOverride):
             return "another LayerView already taps this model."
-        maker = getattr(self._observation.model, f"make_{self._mode}_function")
+        maker = getattr(self._recording.model, f"make_{self._mode}_function")
         origins = [str(getattr(f, "__module__", "")) for f in (self._original, maker)]
         if not all(origin.startswith(("keras.", "tensorflow.")) for origin in origins):
             return f"the model's {self._mode}_function is not the one that Keras makes."

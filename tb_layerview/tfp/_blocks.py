@@ -21,7 +21,7 @@ from tb_layerview._session.session import Session
 from tb_layerview.tfp import _arguments, _fingerprint
 from tb_layerview.tfp._chain_tracer import chain_tracer
 from tb_layerview.tfp._checkpoint import Checkpoint, Head
-from tb_layerview.tfp._observation import named_parts
+from tb_layerview.tfp._layout import named_parts
 from tb_layerview.tfp._transitions import Arrays, Transitions, flatten, pack
 
 

@@ -18,7 +18,7 @@ from tb_layerview._samplers.sampler import sampler_of
 from tb_layerview._session.session import Session
 from tb_layerview.tfp import _arguments, _internals
 from tb_layerview.tfp._draw_queue import GATHER_SECONDS, DrawQueue, Write, can_queue
-from tb_layerview.tfp._observation import Layout, observe
+from tb_layerview.tfp._layout import Layout, observe
 
 
 def chain_tracer(

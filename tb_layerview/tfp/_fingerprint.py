@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tb_layerview.tfp._observation import find
+from tb_layerview.tfp._layout import find
 
 Fingerprint = dict[str, str]
 

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tb_layerview.tfp._observation import observe
+from tb_layerview.tfp._layout import observe
 
 Arrays = list[NDArray[Any]]
 

@@ -108,7 +108,7 @@ class TrainingWatcher(Watcher):
         if self._step is None:
             return
         if monitor.due or not monitor.tree.built:
-            self._look_again()
+            self._walk_again()
         gradients = self._gradients.present(monitor.tree) if scale else {}
         norms, unclipped = self._gradients.norms(
             gradients if monitor.records(GRADIENTS) else {}, scale or 1.0

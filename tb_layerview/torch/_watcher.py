@@ -81,7 +81,7 @@ class Watcher:
             self._session.before_close.remove(self.remove)
         with self._removal, self._guarded():
             self._monitor.conclude()
-            self._look_again()
+            self._walk_again()
             self._monitor.finish(self._end(), itself)
 
     def expect(self, epoch: int | None, batch: int | None, *, ends_epoch: bool, last: bool) -> None:
@@ -142,7 +142,7 @@ class Watcher:
             if self._step is not None:
                 self._record_activations()
                 if self._session.schedule.due(now):
-                    self._look_again()
+                    self._walk_again()
                 self._monitor.pass_step(now, itself)
             self._step = now + 1
             self._arm(self._step)
@@ -174,7 +174,7 @@ class Watcher:
                 self._inspector.add_data(activations, calls)
         return activations
 
-    def _look_again(self) -> None:
+    def _walk_again(self) -> None:
         with self._session.schedule.timed():
             was_built = self._monitor.tree.built
             self._monitor.describe(self._walk())

@@ -11,7 +11,7 @@ from tb_layerview._writing.writer import Rank
 from tb_layerview.keras._backends.base import Summaries
 
 
-class Relay:
+class UserSummaries:
     def __init__(self, session: Session, every: int | None) -> None:
         """`every` is `update_freq`. As with the stock callback, "epoch" writes none."""
         self._session = session

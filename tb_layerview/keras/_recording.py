@@ -25,8 +25,8 @@ from tb_layerview.keras._layers import Layers, tree_of
 from tb_layerview.keras._settings import Settings
 from tb_layerview.keras._stepper import FULL, TAPPED_KINDS, Step, Stepper, Whole
 from tb_layerview.keras._stock_summaries import StockSummaries
-from tb_layerview.keras._summaries import Relay
 from tb_layerview.keras._training import Training
+from tb_layerview.keras._user_summaries import UserSummaries
 
 
 @dataclass
@@ -39,7 +39,7 @@ _recorded: weakref.WeakKeyDictionary[Any, dict[Location, _Progress]] = weakref.W
 """How far each model object has come in each `log_dir`."""
 
 
-class Observation:
+class Recording:
     def __init__(
         self,
         model: Any,
@@ -69,7 +69,7 @@ class Observation:
             self.session.tensors.picture = gallery_of(self.session).weight
         self._progress = _recorded[model][settings.log_dir] = _Progress(start.segment.run, start.step)
         self._stock_summaries = StockSummaries(self.session, caller)
-        self._summaries = Relay(self.session, settings.every)
+        self._user_summaries = UserSummaries(self.session, settings.every)
         self._monitor: StepMonitor | None = None
         self._training: Training | None = None
         self._epoch, self._epochs = epoch or 0, epochs
@@ -93,7 +93,7 @@ class Observation:
         monitor = self._meet(mode, state, batches[0])
         stepper, results = self._stepper(mode, original, monitor.tree), []
         for count, batch in enumerate(batches, 1):
-            with self._summaries.batch(stepper.summaries, self._split(mode)):
+            with self._user_summaries.batch(stepper.summaries, self._split(mode)):
                 if mode == "train" and self._training:
                     step = self._training.step(stepper, state, batch, ends_execution=count == len(batches))
                     self._progress.step = session.step
