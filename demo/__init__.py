@@ -1,1 +1,1 @@
-"""Short training scripts to copy from; `tb-layerview demo` runs them."""
+"""Short training scripts to copy from; `tb-layerview demo` runs some of them."""

@@ -32,13 +32,13 @@ def numeric_outputs(outputs: Any) -> list[Any]:
 
 
 def _names_in(outputs: Any) -> dict[int, str]:
-    """By the `id` of each output that has one."""
+    """The keys or field names of a layer's outputs, by the `id` of each output."""
     named = outputs._asdict() if hasattr(outputs, "_fields") else outputs
     return {id(x): str(name) for name, x in named.items()} if isinstance(named, Mapping) else {}
 
 
 def _smallest(tensors: Sequence[Any]) -> dict[int, int]:
-    """The size by position of as many as the host can take the norms of in passing."""
+    """The smallest, up to `_MOST_WHOLE` elements in all, as sizes by position. The host takes their norms."""
     sizes = sorted((math.prod(n or 0 for n in tensor.shape), i) for i, tensor in enumerate(tensors))
     totals = itertools.accumulate(size for size, _ in sizes)
     return {i: size for (size, i), total in zip(sizes, totals, strict=True) if size and total <= _MOST_WHOLE}

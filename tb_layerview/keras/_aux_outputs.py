@@ -45,7 +45,7 @@ class HeldLoss(NamedTuple):
 
 
 class LearningRate(NamedTuple):
-    """Both are as in the engine's `Rate`."""
+    """Its fields are those of the engine's `Rate`."""
 
     optimizer: str = ""
     model: str | None = None
@@ -117,7 +117,7 @@ class Predicted(NamedTuple):
 
 
 class Expected(NamedTuple):
-    """Its targets."""
+    """The targets of the step's loss with this number."""
 
     number: int
 

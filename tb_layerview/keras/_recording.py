@@ -49,7 +49,7 @@ class Recording:
         epoch: int | None,
         epochs: int | None,
     ) -> None:
-        """`epoch` is the first of a `fit`, and None in `evaluate` and `predict`. It ends at `epochs`."""
+        """A `fit` runs from `epoch` up to `epochs`. In `evaluate` and `predict`, `epoch` is None."""
         self.model, self.caller = model, caller
         self._settings, self._steppers, self._fitting = settings, steppers, epoch is not None
         self._backend = _backends.current()

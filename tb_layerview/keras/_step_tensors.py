@@ -41,7 +41,7 @@ def gradients(step: Step, tree: ModelTree, notes: Notes) -> dict[str, Any]:
 
 
 def activations(step: Step, batch: Any, monitor: StepMonitor, notes: Notes) -> Activations:
-    """With the data."""
+    """The layers' outputs, and the batch's data where that is recorded."""
     calls: dict[tuple[str, int, str, int], list[Any]] = defaultdict(lambda: [None, None])
     for meaning, tensor in step.aux.of(_aux_outputs.Activation):
         calls[meaning.path, meaning.output, meaning.name, meaning.call][meaning.is_mask] = tensor

@@ -254,6 +254,7 @@ def _held(model: Any, cls: type) -> dict[str, Any]:
             places[f"{layer.name}/optimizer"] = vars(layer).get("optimizer")
         with contextlib.suppress(TypeError, ValueError):
             named = inspect.getclosurevars(step)
+            # The model's own attributes come first, and win over the step's names.
             places = {**places, **named.globals, **named.nonlocals, **places}
     found: dict[int, tuple[str, Any]] = {}
     compiled = _internals.compiled_parts(model)

@@ -116,6 +116,7 @@ def _progress(run: TrainerRun) -> _Progress:
 
 
 def _lost() -> _Progress:
+    """Called only if `_begin` could not make the run's progress."""
     raise RuntimeError("this release of Lightning keeps its logged values elsewhere")
 
 

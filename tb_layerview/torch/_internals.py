@@ -153,7 +153,7 @@ def result_shape(node: Any) -> tuple[int, ...]:
 
 
 def saved(node: Any, name: str) -> Any:
-    """What an autograd node keeps for its derivative. None of a tensor that unpacking might compute anew."""
+    """What an autograd node keeps for its derivative. None where unpacking might compute it anew."""
     raw = getattr(node, f"_raw_saved_{name}", None)
     if raw is not None and getattr(raw, "unpack_hook", True) is not None:
         return None

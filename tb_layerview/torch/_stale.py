@@ -1,4 +1,4 @@
-"""Notices gradients that were not cleared between two updates. Where they are, it runs no operator."""
+"""Notices gradients that were not cleared between two updates. It runs no operator on cleared ones."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ StepFunction = Callable[[Any, Any], tuple[Any, dict[str, Any], Any]]
 """From a state and one batch to the step's outputs, our auxiliary outputs and the next state."""
 
 _TINY = 2.0**-40
-"""Times this, no sum of finite float32 values does."""
+"""A sum of finite float32 values does not overflow once each is multiplied by this."""
 
 OUTPUTS, AUX = "layerview_outputs", "layerview_aux"
 
