@@ -31,7 +31,7 @@ export const VIEW_DEFAULTS = {
   /** The zoomed y axes, each as "low high title". */
   ranges: /** @type {string[]} */ ([]),
   live: true,
-  /** The fewest metrics that are shown. */
+  /** The fewest metrics that are shown. No control sets it; an address can. */
   metrics: 2,
   /** The metric that was last gone to. */
   metric: "",
@@ -92,6 +92,7 @@ export const state = {
 
 /** @typedef {keyof typeof state} Key */
 
+/** The value of `at` above the sections. */
 export const TOP = "/";
 
 /** @type {Key[]} What `outline` depends on. */

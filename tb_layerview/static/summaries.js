@@ -15,6 +15,7 @@ import { state } from "./state.js";
 const AT_ONCE = 12;
 /** Runs that are not selected are not polled, so what is known of them is renewed by the clock. */
 const LEAST_AGE_MS = { selected: 2_000, other: 30_000 };
+/** It rests this many times as long as reading all the runs would take. */
 const REST = 20;
 
 export class Summaries {

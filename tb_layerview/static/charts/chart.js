@@ -64,9 +64,9 @@ export function chart(spec, large = false) {
   return new Chart(spec, large).figure;
 }
 
-/** Opens a chart in a dialog, and returns the dialog. @param {Spec} spec @param {import("../dom.js").Child[]} more */
+/** Opens a chart in a dialog. @param {Spec} spec @param {import("../dom.js").Child[]} more */
 export function enlarge(spec, ...more) {
-  return openDialog(spec.title, ...more, chart(spec, true));
+  openDialog(spec.title, ...more, chart(spec, true));
 }
 
 export class Chart {

@@ -1,5 +1,6 @@
 // What happened in a run, drawn over a chart whose steps run across.
 
+import { DATA, parentOf } from "../model/layers.js";
 import { label, rule } from "./drawing.js";
 import { color } from "./palette.js";
 
@@ -24,8 +25,8 @@ export function runMarks(context, area, run, x) {
  * @param {{path: string, kind: string}} series @param {Across} x */
 export function originMarks(context, area, run, { path, kind }, x) {
   for (const mark of run.marks("NonFinite")) {
-    const own = mark.path === path || mark.path === path.slice(0, Math.max(path.lastIndexOf("/"), 0));
-    if (kind === "data" ? mark.phase === "input" : own && mark.phase !== "input")
+    const own = mark.path === path || mark.path === parentOf(path);
+    if (kind === DATA ? mark.phase === "input" : own && mark.phase !== "input")
       upright(context, area, x(mark.step), "nonfinite");
   }
 }

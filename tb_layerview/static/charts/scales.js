@@ -73,7 +73,7 @@ export function counting([low, high], from, to) {
     ticks(count) {
       const gap = Math.max(roundGap((high - low) / count), 1);
       const label = gap >= 1000 && high / gap < 100 ? compact : whole;
-      return multiples(low, high, gap).map((value) => ({ value, label: label(value + 0) }));
+      return multiples(low, high, gap).map((value) => ({ value, label: label(value) }));
     },
   };
 }
@@ -152,5 +152,6 @@ function roundGap(rough) {
 function multiples(low, high, gap) {
   const first = Math.ceil(low / gap - 1e-9);
   const length = Math.min(Math.floor(high / gap + 1e-9) - first + 1, 100);
+  // Adding zero turns -0, which would be labelled with its sign, into 0.
   return Array.from({ length }, (_, i) => (first + i) * gap + 0);
 }

@@ -22,8 +22,7 @@ import { shadesFor } from "./heat.js";
 const known = new WeakMap();
 
 /** @param {string} statistic @param {string} run */
-export const splitOf = (statistic, run) =>
-  splitFor(state.model, run, kindsOf(state.model, statistic), state.split);
+const splitOf = (statistic, run) => splitFor(state.model, run, kindsOf(state.model, statistic), state.split);
 
 /** A grid for each run, or the one of their ratio.
  * @param {import("./chart.js").Plot} plot @param {Subject} subject @returns {(Grid | undefined)[]} */

@@ -40,8 +40,7 @@ export function calmSpan(steps, lows, highs) {
 
 /** Whether two neighbouring sizes differ so much that nothing can be said of the steps between them.
  * @param {number} a @param {number} b @param {number} factor */
-export const isJump = (a, b, factor = EXPLOSION) =>
-  a !== b && a > 0 && b > 0 && Math.max(a, b) > factor * Math.min(a, b);
+export const isJump = (a, b, factor) => a !== b && a > 0 && b > 0 && Math.max(a, b) > factor * Math.min(a, b);
 
 /** The same for two values of a statistic, which may be absent. @param {number} a @param {number} b @param {boolean} shares */
 export function areUnlike(a, b, shares) {

@@ -137,7 +137,7 @@ export function splitFor(model, run, kinds, chosen) {
 }
 
 /** @param {string} path */
-const parentOf = (path) => path.slice(0, Math.max(path.lastIndexOf("/"), 0));
+export const parentOf = (path) => path.slice(0, Math.max(path.lastIndexOf("/"), 0));
 
 /** @param {RunNode} source @param {ModelNode} [up] @returns {ModelNode} */
 function place(source, up) {

@@ -14,7 +14,7 @@ const MOST_UNGROUPED = 14;
 export const STEPS = { unit: "", to: (step) => step, from: (x) => x };
 
 /** A role of `_core/scalar_roles.py`, by the first run that has the scalar. @param {Run[]} runs @param {string} name */
-export function roleOf(runs, name) {
+function roleOf(runs, name) {
   return runs.find((run) => Object.hasOwn(run.layout.roles, name))?.layout.roles[name] ?? "metric";
 }
 

@@ -41,7 +41,7 @@ export function kindsOf(model, statistic) {
 }
 
 /** @param {Model} model @param {string} statistic @param {ModelNode} node */
-export function hasData(model, statistic, node) {
+function hasData(model, statistic, node) {
   if (statistic === "gradient_peak") return !!node.peaked;
   return STATISTICS[statistic].ofUnits
     ? !!node.judged

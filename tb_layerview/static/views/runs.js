@@ -16,6 +16,8 @@ import { Summaries } from "../summaries.js";
 
 const METRICS_AT_FIRST = 12;
 const SETTINGS_AT_FIRST = 5;
+/** In the value that a run's findings sort by, an error outweighs all warnings. */
+const ERROR_WEIGHT = 1000;
 
 export function runsView() {
   const search = h("input", {
@@ -142,7 +144,7 @@ function findingsCell(entry) {
   const others = findings.length > 1 ? ` +${findings.length - 1}` : "";
   return {
     text: findings.length ? findings[0].rule + others : "none",
-    value: 1000 * errors + findings.length,
+    value: ERROR_WEIGHT * errors + findings.length,
     title: findings[0]?.message,
   };
 }
@@ -154,9 +156,9 @@ function tableOf(runs, columns) {
     const [best] = /^(last|best):/.test(column.key)
       ? sorted(runs, (run) => column.cell(run).value, !!column.descending)
       : [];
-    const isUnique =
+    const differs =
       best !== undefined && runs.some((run) => column.cell(run).value !== column.cell(best).value);
-    return isUnique ? column.cell(best).value : undefined;
+    return differs ? column.cell(best).value : undefined;
   });
   const rows = runs.map((run, i) =>
     h(
@@ -170,7 +172,7 @@ function tableOf(runs, columns) {
           value !== undefined && value === bests[c + 1] && "best",
         ];
         const severity =
-          column.key === "findings" && !!value && (Number(value) >= 1000 ? "error" : "warning");
+          column.key === "findings" && !!value && (Number(value) >= ERROR_WEIGHT ? "error" : "warning");
         const flag =
           severity &&
           h("span", { class: "flag", "data-severity": severity, role: "img", "aria-label": severity });

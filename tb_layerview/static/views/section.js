@@ -50,11 +50,11 @@ export function layerSection(layer, shown, columns) {
   const weights = own.map((node) => cellsOf(node, true)).filter((cells) => cells.length);
   const outputs = own.flatMap((node) => cellsOf(node, false));
   const ties = own.filter((node) => node.same_as && node !== layer);
-  const flagged = state.layer === layer.path && !!layer.path && !layer.children.length;
-  if (!weights.length && !outputs.length && !ties.length && !flagged) return undefined;
+  const current = state.layer === layer.path && !!layer.path && !layer.children.length;
+  if (!weights.length && !outputs.length && !ties.length && !current) return undefined;
 
-  const lacking = kinds.filter(({ name }) => state.model.root.kinds.has(name));
-  const reasons = lacking.flatMap(({ name, of_weights }) =>
+  const recorded = kinds.filter(({ name }) => state.model.root.kinds.has(name));
+  const reasons = recorded.flatMap(({ name, of_weights }) =>
     (of_weights ? weights.map(([{ node }]) => node) : [layer]).map((node) =>
       sourcesOf(node, name).length ? "" : absentAt(node, name),
     ),
