@@ -143,7 +143,7 @@ def _check_logdir(root: Location) -> Iterator[Result]:
 def _check_file(location: Location) -> Iterator[Result]:
     faults = Counter[str]()
     for item in (scan := Scan(location)):
-        if (record := records.parse(item.data)) and record.tag != metadata.CLAIM_TAG:
+        if (record := records.parse(item.data)) and not metadata.is_label(record.tag):
             try:
                 payload.unpack(record.data)
             except FormatError as error:

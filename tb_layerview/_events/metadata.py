@@ -70,6 +70,11 @@ def plugin_content(**fields: object) -> bytes:
     return json.dumps({"version": FORMAT_VERSION, **fields}, separators=(",", ":")).encode()
 
 
+def is_label(tag: str) -> bool:
+    """Whether it is one of the empty records, which hold no payload."""
+    return tag in _FIELDS
+
+
 def label_content(tag: str, text: str) -> bytes:
     """The metadata of one of the empty records."""
     return plugin_content(**{_FIELDS[tag]: text})

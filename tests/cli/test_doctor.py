@@ -86,6 +86,13 @@ def test_a_sound_installation_and_log_have_no_problem(doctor, installed, tmp_pat
     assert r"1 run with data: run\x1b[2J" in text
 
 
+def test_the_run_of_a_tuners_trial_has_no_problem(doctor, installed, tmp_path):
+    with lv.Recorder(tmp_path, config={"trial": 3}) as rec:
+        rec.log_scalars({"loss": 1.0})
+    status, text = doctor(tmp_path)
+    assert (status, text.splitlines()[-1]) == (0, "No problems found.")
+
+
 def test_it_says_what_takes_the_histograms_and_numpy_is_no_problem(doctor, installed, monkeypatch):
     assert "by the compiled kernel" in doctor()[1]
     monkeypatch.setattr(kernel, "FAILURE", "it is not built")
