@@ -36,7 +36,12 @@ def learning_rate(run: Evidence) -> list[Finding]:
         or not run.has_start
     ):
         return []
-    rates = {name: points for name in run.rate_names if len(points := run.scalar(name)) > 2}
+    # One that is negative throughout is a logarithm, or a step size that carries the update's sign.
+    rates = {
+        name: points
+        for name in run.rate_names
+        if len(points := run.scalar(name)) > 2 and points.values.max() >= 0
+    }
     found = [
         (name, _ends_early(run, points, progress) or _never_warm(run, points, progress))
         for name, points in rates.items()

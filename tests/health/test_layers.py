@@ -182,6 +182,11 @@ def test_small_updates_are_a_fault_unless_the_schedule_explains_them(tmp_path, s
     assert brief(run) == expected
 
 
+@pytest.mark.parametrize("scalars", [{"lr": -1e-3}, {"lr/log10": -3.0, "loss": 2.0}])
+def test_a_negative_rate_is_not_judged_as_a_schedule(tmp_path, scalars):
+    assert brief(write(tmp_path, scalars=lambda step: scalars)) == []
+
+
 def test_a_rate_of_zero_is_not_called_a_warm_up(tmp_path):
     change = where(["updates"], LAYERS, times(0))
     run = write(tmp_path, change=change, scalars=lambda step: {"loss": 2.0, "learning_rate": 0.0})
