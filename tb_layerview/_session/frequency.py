@@ -23,9 +23,8 @@ def parse(value: object, *, epochs: bool) -> Frequency:
     frequency = _parse(value)
     forms = "'auto', '100 steps', '30 seconds', '5 minutes', " + ("'epoch', '2 epochs', " if epochs else "")
     if frequency is None:
-        match = _FORM.fullmatch(value.strip().lower()) if isinstance(value, str) else None
-        meant = [f"'{match[1] or 1} {u}s'" for u in _UNITS if u[0] == match[2][:1]] if match else []
-        doubt = f" Did you mean {' or '.join(meant)}?" if meant else ""
+        meant = _likely_spellings(value, epochs=epochs)
+        doubt = f" Did you mean {' or '.join(map(repr, meant))}?" if meant else ""
         raise ArgumentError(
             f"histogram_freq={value!r} is not a frequency.{doubt} Valid forms: {forms}0 or None."
         )
@@ -35,6 +34,15 @@ def parse(value: object, *, epochs: bool) -> Frequency:
             f"Valid forms: {forms}0 or None."
         )
     return frequency
+
+
+def _likely_spellings(value: object, *, epochs: bool) -> list[str]:
+    """The valid ones with the same number, whose unit starts with the same letter."""
+    match = _FORM.fullmatch(value.strip().lower()) if isinstance(value, str) else None
+    if match is None:
+        return []
+    units = [unit for unit in _UNITS if unit[0] == match[2][:1] and (epochs or unit != "epoch")]
+    return [text for unit in units if _parse(text := f"{match[1] or 1} {unit}s")]
 
 
 def _parse(value: object) -> Frequency | None:

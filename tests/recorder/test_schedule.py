@@ -37,6 +37,13 @@ def test_a_doubtful_unit_gets_its_spellings_offered():
         frequency.parse("10s", epochs=True)
 
 
+@pytest.mark.parametrize(("value", "epochs"), [("1.5 epochs", True), ("1.5 steps", True), ("2 ep", False)])
+def test_no_spelling_is_offered_that_would_be_refused_too(value, epochs):
+    with pytest.raises(ValueError, match="is not a frequency") as caught:
+        frequency.parse(value, epochs=epochs)
+    assert not re.search(r"Did you mean[^?]*(epochs|steps)", str(caught.value))
+
+
 class Loop:
     def __init__(self, spelling, overhead=0.02):
         self.now = 0.0
