@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tb_layerview._core import paths
 
-LOSS, RATE, NORM, TIMING, METRIC = ROLES = ("loss", "rate", "norm", "timing", "metric")
+LOSS, RATE, NORM, TIMING, METRIC = "loss", "rate", "norm", "timing", "metric"
 
 # The names of the scalars that the engine adds.
 LEARNING_RATE, GRADIENT_NORM, STEP_TIME, OVERHEAD = "learning_rate", "gradient_norm", "step_time", "overhead"

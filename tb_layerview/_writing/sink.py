@@ -62,11 +62,6 @@ class Sink:
         """False where each push makes new files."""
         return self._segment.appends
 
-    @property
-    def pending_bytes(self) -> int:
-        events = sum(len(file.pending) for file in (self._segment, *self._directories.values()))
-        return events + sum(map(len, self._files.values()))
-
     def push(self) -> None:
         """Raises OSError, and keeps what it could not write."""
         self._segment.push(self.progress)

@@ -112,10 +112,10 @@ class Writer:
                     self._wake(urgent or self._bytes > _BATCH_BYTES)
         self._guard.deliver()
 
-    def flush(self, *, closing: bool = False) -> bool:
-        """Waits as long as the worker makes progress; says whether everything is written."""
+    def flush(self, *, closing: bool = False) -> None:
+        """Waits as long as the worker makes progress, and warns unless everything is written."""
         if os.getpid() != self._pid:
-            return True
+            return
         with self._changed:
             self._closing = closing
             attempts = self._attempts + (self._busy_since is not None)
@@ -131,7 +131,6 @@ class Writer:
         if not done:
             self._warn(self._failure or "it does not answer")
         self._guard.deliver()
-        return done
 
     def _has_work(self) -> bool:
         return bool(self._queue or self._busy_since is not None or self._failure or self._gap)
