@@ -11,7 +11,7 @@ from tb_layerview._events import marks as mark_records
 
 STORED_MARKS = 64
 _ANCHORS = (marks.Iterations, marks.EpochStart, marks.EpochEnd)
-"""Their places here are stored."""
+"""A record names each type by its index here, so the order must stay."""
 
 
 @dataclass(frozen=True)

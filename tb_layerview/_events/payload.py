@@ -56,9 +56,8 @@ def pack(
 def header_of(data: bytes) -> Any:
     """A short header, without inflating the rest or checking it."""
     with decoding():
-        return json.loads(zlib.decompressobj(-15).decompress(data[_PREFIX.size :], 1024).partition(b"\n")[0])[
-            0
-        ]
+        start = zlib.decompressobj(-15).decompress(data[_PREFIX.size :], 1024)
+        return json.loads(start.partition(b"\n")[0])[0]
 
 
 def unpack(data: bytes) -> Payload:

@@ -70,6 +70,7 @@ def path_in(url: str, *, windows: bool) -> str:
 def is_refusal(error: OSError, file: Location) -> bool:
     """Whether the file system does not do such a thing at all, as a mounted bucket does not append."""
     if error.errno == errno.EACCES:
+        # Unless the file itself has been made read-only.
         with contextlib.suppress(OSError):
             return bool(os.stat(file.path).st_mode & stat.S_IWUSR)
     return error.errno in _REFUSALS
@@ -141,7 +142,7 @@ class Location:
             try:
                 os.replace(temporary, self.path)
             except OSError as error:
-                # On Windows this means that a reader has the file open.
+                # On Windows, EACCES is no refusal to rename: it means that a reader has the file open.
                 if error.errno not in _REFUSALS - {errno.EACCES}:
                     raise
                 with contextlib.suppress(FileNotFoundError):

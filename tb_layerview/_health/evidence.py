@@ -24,7 +24,7 @@ Floats = NDArray[np.float64]
 _M = TypeVar("_M")
 _LOSS_FELL_BY = 0.2
 _MOST_ROWS = 100_000
-"""That are kept from one rule to the next."""
+"""Rows of statistics that stay cached from one rule to the next."""
 
 
 @dataclass(frozen=True, eq=False)

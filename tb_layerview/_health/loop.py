@@ -8,7 +8,7 @@ from tb_layerview._health.evidence import Evidence, named
 from tb_layerview._health.finding import ERROR, WARNING, Finding
 
 _LEAST_STEPS = 5
-"""In evaluation mode."""
+"""Updates made in evaluation mode, before that counts as a fault."""
 
 
 def stale_gradients(run: Evidence) -> list[Finding]:

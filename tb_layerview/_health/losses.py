@@ -27,9 +27,9 @@ _RARE_RISES = 20
 
 
 def loss_spike(run: Evidence) -> list[Finding]:
-    """The losses of rivals trade places by design."""
     several = len(run.loss_names) > 1
     found = [each for name in run.loss_names for each in _spikes(run, name, LARGE_JUMP if several else JUMP)]
+    # The losses of rivals trade places by design.
     return [] if several and run.has_rivals else first_of(found)
 
 

@@ -76,15 +76,18 @@ def _cause(log: RunLog, mark: marks.NonFinite) -> str:
 
 def _lost_epsilon(log: RunLog) -> float | None:
     """The optimizer's, if the weights' type cannot hold it or its square."""
-    narrow = any(node.type == "float16" and node.trainable for node in log.nodes)
     small = [
         o.epsilon for o in log.marks_of(observations.Optimizer) if o.epsilon is not None and o.epsilon < 3e-8
     ]
-    return small[0] if narrow and small else None
+    return small[0] if small and _trains_float16_weights(log) else None
+
+
+def _trains_float16_weights(log: RunLog) -> bool:
+    return any(node.type == "float16" and node.trainable for node in log.nodes)
 
 
 def _advice(log: RunLog, phase: str) -> str:
-    if phase == "update" and any(node.type == "float16" and node.trainable for node in log.nodes):
+    if phase == "update" and _trains_float16_weights(log):
         return "Keep the weights in float32 and use mixed precision, or use bfloat16."
     advice = _ADVICE.get(phase, _ADVICE["unknown"])
     overflow = phase != "input" and declares_float16(log)

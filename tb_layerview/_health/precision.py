@@ -14,7 +14,8 @@ from tb_layerview._health.finding import ERROR, WARNING, Finding, first_of
 
 LARGEST = 65504.0
 NEAR_OVERFLOW = LARGEST / 2
-LOWEST_EXPONENT = -24
+SMALLEST_EXPONENT = -24
+"""Of float16's smallest subnormal."""
 UNDERFLOW_RMS = 2.0**-20
 """Values this small keep four bits or fewer, and many like them have become zero."""
 SKIP_WINDOW = 100
@@ -110,4 +111,4 @@ def _underflow(run: Evidence) -> list[Finding]:
 def _ends_at_the_floor(magnitudes: Magnitudes) -> bool:
     """Only unscaled float16 piles up at 2**-24 with nothing below; scaled or wider values go on."""
     counts = magnitudes.negative + magnitudes.positive
-    return magnitudes.exponent == LOWEST_EXPONENT and bool(counts[0] >= max(0.02 * counts.sum(), 5))
+    return magnitudes.exponent == SMALLEST_EXPONENT and bool(counts[0] >= max(0.02 * counts.sum(), 5))

@@ -70,7 +70,7 @@ def padded_edges(grid: Grid, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def reduce(ops: Operations, layouts: tuple[Layout, ...], inputs: Sequence[Inputs]) -> list[Any]:
-    """A table for each block, with a row for each of its tensors, which `device` decodes."""
+    """A table for each block, with a row for each of its tensors, which `decoding` reads."""
     alike: dict[tuple[int, np.dtype[Any]], list[int]] = {}
     for i, layout in enumerate(layouts):
         alike.setdefault((min(layout.size, SAMPLE), layout.dtype), []).append(i)

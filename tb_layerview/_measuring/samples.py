@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 from tb_layerview._measuring.adapter import Held, OnDevice
 from tb_layerview._measuring.dispatch import adapter_for, adapter_of, fetch, is_spread, unwrap
 
+_NOT_DENSE = ("sparse", "ragged", "indexedslices", "bcoo")
+"""Words in the names of such tensors' types."""
+
 
 def is_on_host(value: Any) -> bool:
     """Whether it can be read without an operator on a device, or a wait."""
@@ -19,7 +22,7 @@ def is_on_host(value: Any) -> bool:
 
 
 def take(value: Any, most: int, whole: int | None = None) -> Held | None:
-    """About `most` positions, each with all of the axis `whole`. None of what is no dense, real tensor."""
+    """About `most` positions, each with all of the axis `whole`. None unless it is a dense, real tensor."""
     adapter = adapter_for(value := unwrap(value))
     if adapter is None or is_spread(value) or not adapter.is_real(value) or not _is_dense(value):
         return None
@@ -43,12 +46,9 @@ def on_host(samples: Sequence[Held | None]) -> list[NDArray[np.float64] | None]:
 
 
 def _is_dense(value: Any) -> bool:
-    special = any(word in type(value).__name__.lower() for word in _SPECIAL)
+    special = any(word in type(value).__name__.lower() for word in _NOT_DENSE)
     return (
         not (special or getattr(value, "is_sparse", False))
         and not getattr(value, "is_nested", False)
         and hasattr(value, "shape")
     )
-
-
-_SPECIAL = ("sparse", "ragged", "indexedslices", "bcoo")

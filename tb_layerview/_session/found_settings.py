@@ -31,7 +31,7 @@ def _without_secrets(value: Any) -> Any:
 
 
 def _is_secret(name: str, value: Any) -> bool:
-    """A number such as `experts_per_token` is none."""
+    """A number such as `experts_per_token` is no secret."""
     if _SECRET_NAME.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)):
         return not isinstance(value, (int, float))
     return isinstance(value, str) and bool(_SECRET_VALUE.search(value))

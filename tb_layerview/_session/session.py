@@ -94,7 +94,7 @@ class Session:
         return self.notes.guard
 
     def extension(self, cls: type[_T], make: Callable[[], _T]) -> _T:
-        """The run's one `cls`, made when it is first asked for. Layers above keep their state so."""
+        """The run's one `cls`, made when it is first asked for. Higher packages keep their state in it."""
         with _lock:
             if cls not in self._extensions:
                 self._extensions[cls] = make()

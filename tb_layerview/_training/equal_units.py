@@ -35,7 +35,7 @@ class Constants:
         return [samples.take(read(tree.weights[path]), _ELEMENTS) for path in self.starts]
 
     def equal(self, arrays: list[NDArray[np.float64] | None]) -> tuple[str, ...]:
-        """The others are not followed further."""
+        """The paths whose units are still copies of each other. The others are not followed further."""
         self.starts = {
             path: start
             for (path, start), array in zip(self.starts.items(), arrays, strict=True)

@@ -34,7 +34,7 @@ class Receivers:
         if "float" not in str(getattr(features, "dtype", "")) or len(features.shape) < 2:
             return False
         kind = type(self._tree.all_layers[layer]).__name__
-        # That of Keras passes the features on as they are until it has been adapted.
+        # Keras's layer passes the features on as they are until it has been adapted.
         if kind == "Normalization":
             return False
         first = not self._found

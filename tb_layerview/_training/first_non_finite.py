@@ -31,7 +31,7 @@ class FirstNonFinite:
         return report.norms is not None and not math.isfinite(report.norms.total)
 
     def look(self, report: StepReport) -> SecondLook:
-        """Once in a run."""
+        """Repeats the step the first time that it is called in a run, and keeps the result."""
         if self._look is None:
             self._look = SecondLook()
             with attempt() as outcome:

@@ -56,7 +56,7 @@ class Inspection:
             self._replicas = ReplicaCheck(self._group, tree, read)
 
     def plan(self, step: int, *, snapshot: bool, urgent: bool) -> None:
-        """It may be asked again."""
+        """Sets `active`. It may be called again for the same step."""
         self._first = step - 1 if self._first is None else self._first
         age, (latest, before) = step - self._first, self._snapshot
         earlier = before if latest == age else latest

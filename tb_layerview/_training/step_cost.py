@@ -12,7 +12,7 @@ from tb_layerview._training.step_report import Timing
 
 
 def one_pass(elements: int) -> float:
-    """The seconds that a CPU takes to read so many. It stands for compiled checks, which cannot be timed."""
+    """The seconds that a CPU takes to read `elements` floats: an estimate for compiled checks."""
     return elements and elements * _seconds_an_element()
 
 

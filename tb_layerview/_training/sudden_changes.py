@@ -25,6 +25,7 @@ class SuddenChanges:
         self._allowance = float(_BURST)
 
     def add(self, step: int, norms: GradientNorms) -> bool:
+        """Whether a change is reported at this step."""
         if norms.layers != self._layers:
             self._layers, self._block = norms.layers, []
             self._ranges.clear()
