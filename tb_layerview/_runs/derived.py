@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 from tb_layerview._core import paths
 from tb_layerview._core.kinds import ACTIVATIONS, DATA, GRADIENTS, UPDATES, WEIGHTS
 from tb_layerview._core.series import Series, SeriesKey
+from tb_layerview._runs.inventory import Inventory
 from tb_layerview._runs.log import RunLog
 from tb_layerview._runs.snapshots import EVERY_STEP, Window
 
@@ -64,7 +67,8 @@ def matrix(
 
     `group_of` names, for some layers, a further scope that they count towards.
     """
-    members = _members(log, name, scopes, split, kind or KIND_OF[name], group_of or {})
+    groups = tuple((group_of or {}).items())
+    members = _members(log.inventory, name, tuple(scopes), split, kind or KIND_OF[name], groups)
     cells = _Cells(log, members, len(scopes), window)
     with np.errstate(all="ignore"):
         values, present = _figure(cells, name)
@@ -75,17 +79,31 @@ def matrix(
     return Matrix(cells.steps, cells.wall_times, values, present, nonfinite)
 
 
+class _Members(NamedTuple):
+    """Pairs of a scope and a series that counts towards it."""
+
+    scopes: NDArray[np.intp]
+    series: NDArray[np.intp]
+    """Places among `keys`."""
+    keys: list[SeriesKey]
+
+
+@functools.lru_cache(maxsize=32)
 def _members(
-    log: RunLog, name: str, scopes: Sequence[str], split: str, kind: str | None, group_of: Mapping[str, str]
-) -> list[tuple[int, SeriesKey]]:
-    """Pairs of a scope's index and a series that counts towards it."""
-    index = {scope: i for i, scope in enumerate(scopes)}
+    run: Inventory,
+    name: str,
+    scopes: tuple[str, ...],
+    split: str,
+    kind: str | None,
+    groups: tuple[tuple[str, str], ...],
+) -> _Members:
+    index, group_of = {scope: i for i, scope in enumerate(scopes)}, dict(groups)
     members = []
-    for key in log.series_keys:
+    for key in run.series_keys:
         if key.split != split or kind not in (None, key.kind) or key.kind == DATA:
             continue
         # Moving statistics and integer codes would swamp the weights that are learned.
-        side = kind == WEIGHTS and log.node_at[key.path].variety in ("state", "quantized")
+        side = kind == WEIGHTS and run.node_at[key.path].variety in ("state", "quantized")
         above = [key.path] if side else [*paths.lineage(key.path), ""]
         above += [group_of[path] for path in above if path in group_of]
         members += [(index[path], key) for path in above if path in index]
@@ -93,17 +111,16 @@ def _members(
         # A block's own output says more than a pool of everything inside it.
         own = {i for i, key in members if key.path == scopes[i]}
         members = [(i, key) for i, key in members if i not in own or key.path == scopes[i]]
-    return members
+    places = {key: place for place, key in enumerate(dict.fromkeys(key for _, key in members))}
+    pairs = np.array([(scope, places[key]) for scope, key in members], np.intp).reshape(-1, 2)
+    return _Members(pairs[:, 0], pairs[:, 1], list(places))
 
 
 class _Cells:
     """The table rows behind a matrix, and sums over the rows of each cell."""
 
-    def __init__(
-        self, log: RunLog, members: list[tuple[int, SeriesKey]], scopes: int, window: Window
-    ) -> None:
-        places = {key: place for place, key in enumerate(dict.fromkeys(key for _, key in members))}
-        self._log, self._keys, self._window = log, list(places), window
+    def __init__(self, log: RunLog, members: _Members, scopes: int, window: Window) -> None:
+        self._log, self._keys, self._window = log, members.keys, window
         self._table = table = log.gather(self._keys, window)
         self.steps = log.snapshot_steps[
             np.flatnonzero(np.bincount(log.snapshot_steps.searchsorted(table.steps)))
@@ -111,13 +128,12 @@ class _Cells:
         columns = self.steps.searchsorted(table.steps)
         self.wall_times = np.empty(len(self.steps))
         self.wall_times[columns] = table.wall_times
-        bounds = table.series.searchsorted(np.arange(len(places) + 1))
-        own = np.array([places[key] for _, key in members], np.intp)
-        lengths = np.diff(bounds)[own]
+        bounds = table.series.searchsorted(np.arange(len(members.keys) + 1))
+        lengths = np.diff(bounds)[members.series]
         self._rows: NDArray[np.intp] = np.arange(lengths.sum()) + (
-            bounds[own] - lengths.cumsum() + lengths
+            bounds[members.series] - lengths.cumsum() + lengths
         ).repeat(lengths)
-        owners = np.array([scope for scope, _ in members], np.intp).repeat(lengths)
+        owners = members.scopes.repeat(lengths)
         self.cells = owners * len(self.steps) + columns[self._rows]
         self.shape = (scopes, len(self.steps))
 

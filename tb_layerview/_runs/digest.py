@@ -49,6 +49,6 @@ def main_metrics(log: RunLog) -> list[ScalarKey]:
 
     chosen: dict[tuple[str, str], ScalarKey] = {}
     for key in sorted(log.scalar_keys, key=preference):
-        if len(log.scalars(key)):
+        if log.scalar_pieces(key):
             chosen.setdefault((key.name, key.split), key)
     return sorted(chosen.values(), key=rank)

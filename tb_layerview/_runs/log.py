@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +14,6 @@ from numpy.typing import NDArray
 from tb_layerview._core import marks, paths, scalar_roles, series, tree
 from tb_layerview._core.distribution import Distribution
 from tb_layerview._core.histogram import interpolate
-from tb_layerview._core.kinds import KINDS, TABLE
 from tb_layerview._core.limits import MAX_STEP
 from tb_layerview._core.marks import Note
 from tb_layerview._core.scalar_roles import ScalarRole
@@ -23,6 +21,7 @@ from tb_layerview._core.series import ScalarKey, Series, SeriesKey
 from tb_layerview._core.table import Table
 from tb_layerview._runs import extents, peaks
 from tb_layerview._runs.chains import Chains
+from tb_layerview._runs.inventory import Inventory
 from tb_layerview._runs.part import Part
 from tb_layerview._runs.snapshots import EVERY_STEP, PART_SHIFT, Snapshots, Window
 
@@ -134,9 +133,8 @@ class RunLog:
     def roles(self) -> dict[str, ScalarRole]:
         """Of every scalar that has points: first the declared ones, then the rest as first written."""
         names = dict.fromkeys(key.name for key in self.scalar_keys)
-        models = {node.path for node in self.nodes if not paths.parent(node.path)}
         return {
-            name: scalar_roles.resolve(name, self.stored_roles, models)
+            name: scalar_roles.resolve(name, self.stored_roles, self.inventory.models)
             for name in {**self.stored_roles, **names}
             if name in names
         }
@@ -209,29 +207,23 @@ class RunLog:
     def _with_superseded(self) -> RunLog:
         return RunLog(self.name, self.parts, superseded=True)
 
-    @cached_property
+    @property
+    def inventory(self) -> Inventory:
+        return self._snapshots.inventory
+
+    @property
     def series_keys(self) -> list[SeriesKey]:
         """Those with rows, the data first, in the order of the tree and then of the kinds."""
-        rank = {node.path: i for i, node in enumerate(self.nodes)}
-        return sorted(
-            self._snapshots.recorded,
-            key=lambda key: (rank[key.path] if TABLE[key.kind].in_tree else -1, KINDS.index(key.kind)),
-        )
+        return self.inventory.series_keys
 
-    @cached_property
+    @property
     def nodes(self) -> list[tree.Node]:
         """Layers, weights and outputs, parents first."""
-        keys = tuple(key for key in self._snapshots.recorded if TABLE[key.kind].in_tree)
-        sizes = tuple(int(size) if size >= 0 else None for size in self._snapshots.last_sizes(keys))
-        # An output's size changes with its batch, and is not wanted.
-        sizes = tuple(
-            size if TABLE[key.kind].of_weights else None for key, size in zip(keys, sizes, strict=True)
-        )
-        return _tree(tuple(part.nodes for part in self.parts), keys, sizes)
+        return self.inventory.nodes
 
-    @cached_property
+    @property
     def node_at(self) -> dict[str, tree.Node]:
-        return {node.path: node for node in self.nodes}
+        return self.inventory.node_at
 
     @cached_property
     def aliases(self) -> dict[str, str]:
@@ -284,21 +276,6 @@ class RunLog:
             for place, found in zip(where, self.distributions({key: own})[key], strict=True):
                 result[place] = interpolate(found.knots, np.array(percentiles) / 100) if found else np.nan
         return result
-
-
-@functools.lru_cache(maxsize=8)
-def _tree(
-    declared: tuple[tuple[tree.Node, ...], ...], keys: tuple[SeriesKey, ...], sizes: tuple[int | None, ...]
-) -> list[tree.Node]:
-    """A growing run seldom changes its tree, and then gets the same list as before."""
-    parents = {above for key in keys for above in paths.lineage(paths.parent(key.path))}
-    recorded: dict[str, tree.Node] = {}
-    for key, size in zip(keys, sizes, strict=True):
-        if TABLE[key.kind].of_weights and key.path not in parents:
-            recorded[key.path] = tree.Node(key.path, "weight", params=size)
-        else:
-            recorded.setdefault(key.path, tree.Node(key.path))
-    return tree.complete(itertools.chain(*declared), recorded)
 
 
 def _joined(chunks: Sequence[Series]) -> Series:

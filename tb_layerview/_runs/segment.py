@@ -13,13 +13,13 @@ from tb_layerview._core.kinds import KINDS
 from tb_layerview._core.marks import Mark, Note
 from tb_layerview._core.peaks import Peaks
 from tb_layerview._core.scalar_roles import ScalarRole
-from tb_layerview._core.series import ScalarKey, SeriesKey
+from tb_layerview._core.series import SeriesKey
 from tb_layerview._core.table import Table
 from tb_layerview._core.tree import Node
 from tb_layerview._events import draws, manifest, marks, metadata, peaks, scalars, statistics
 from tb_layerview._runs import sorted_rows
 from tb_layerview._runs.cache import Cache
-from tb_layerview._runs.growing import GrowingSeries
+from tb_layerview._runs.growing import GrowingScalars
 from tb_layerview._runs.part import Part
 from tb_layerview._runs.shard_reader import ShardReader
 from tb_layerview._runs.sorted_rows import SortedRows
@@ -47,7 +47,7 @@ class Segment:
         self._series: dict[int, SeriesKey] = {}
         self._roles: dict[str, ScalarRole] = {}
         self._marks: list[Mark] = []
-        self._scalars: dict[ScalarKey, GrowingSeries] = defaultdict(GrowingSeries)
+        self._scalars = GrowingScalars()
         self._tables: list[Table] = []
         self._unsorted = 0
         self._rows: tuple[SortedRows, ...] = ()
@@ -91,11 +91,11 @@ class Segment:
             dict(self._config),
             tuple(self._nodes.values()),
             (*self._marks, *source.damage(self._directory), *self._losses(), *self._unknown_kinds()),
-            {key: (growing.points,) for key, growing in self._scalars.items()},
+            {key: (points,) for key, points in self._scalars.points().items()},
             {number: key for number, key in self._series.items() if key.kind in KINDS},
             nbytes=self._nbytes + sum(rows.nbytes for rows in self._rows),
             rows=self._rows,
-            in_order=frozenset(key for key, growing in self._scalars.items() if growing.in_order),
+            in_order=frozenset(self._scalars.in_order),
             lineage=self._lineage,
             draws={key: tuple(blocks) for key, blocks in self._draws.items()},
             suspects=dict(self._suspects),
@@ -136,9 +136,9 @@ class Segment:
         self._nbytes += 8 * len(data)
 
     def _take_scalars(self, data: bytes) -> None:
-        for key, points in scalars.decode(data).items():
-            self._scalars[key].append(points)
-            self._nbytes += 24 * len(points)
+        found = scalars.decode(data)
+        self._scalars.append(found)
+        self._nbytes += 24 * sum(map(len, found.values()))
 
     def _take_table(self, data: bytes) -> None:
         table = statistics.decode(data)

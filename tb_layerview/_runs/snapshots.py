@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from tb_layerview._core.limits import MAX_STEP
 from tb_layerview._core.series import SeriesKey
 from tb_layerview._core.table import COLUMNS, Deferred, Table
 from tb_layerview._runs import sorted_rows
+from tb_layerview._runs.inventory import Inventory, Numbering, inventory_of, numbering_of
 from tb_layerview._runs.part import Part
 from tb_layerview._runs.sorted_rows import SortedRows
 
@@ -46,20 +48,23 @@ class Snapshots:
         ]
 
     @cached_property
-    def _own_numbers(self) -> list[dict[SeriesKey, int]]:
-        return [{key: number for number, key in part.series.items()} for part in self._parts]
+    def _numbering(self) -> Numbering:
+        return numbering_of(self._parts)
 
     @cached_property
-    def numbers(self) -> dict[SeriesKey, int]:
-        """Of every series that was declared, in that order."""
-        keys = dict.fromkeys(key for part in self._parts for key in part.series.values())
-        return {key: number for number, key in enumerate(keys)}
-
-    @cached_property
-    def recorded(self) -> list[SeriesKey]:
-        """Those with rows."""
-        found = self._named([s.rows.series[s.rows.first_steps <= s.cut] for s in self._stretches])
-        return [key for key in self.numbers if key in found]
+    def inventory(self) -> Inventory:
+        """Of the series that have rows."""
+        numbering = self._numbering
+        recorded, sizes = np.zeros(len(numbering.keys) + 1, np.bool_), np.zeros(len(numbering.keys) + 1)
+        for stretch in self._stretches:
+            own, last_sizes = stretch.rows.last_sizes(stretch.cut)
+            numbers = numbering.of(stretch.part, own)
+            recorded[numbers], sizes[numbers] = True, last_sizes
+        # An output's size changes with its batch, and is not wanted.
+        known = numbering.of_weights & (sizes[:-1] >= 0) & (sizes[:-1] < 2**63)
+        elements = np.where(known, sizes[:-1], -1).astype(np.int64)[recorded[:-1]]
+        keys = tuple(itertools.compress(numbering.keys, recorded.tolist()))
+        return inventory_of(self._parts, keys, elements.tolist())
 
     @cached_property
     def steps(self) -> NDArray[np.int64]:
@@ -68,25 +73,15 @@ class Snapshots:
         return np.unique(np.concatenate([np.empty(0, np.int64), *own]))
 
     def with_positive(self, column: str) -> set[SeriesKey]:
-        found = self._named([stretch.rows.with_positive(column) for stretch in self._stretches])
+        keys = self._numbering.keys
+        numbers = (self._numbering.of(s.part, s.rows.with_positive(column)).tolist() for s in self._stretches)
+        found = [keys[number] for number in set(itertools.chain(*numbers)) if number < len(keys)]
         # The row that has it may have been replaced.
         return {key for key in found if (self.rows(key)[column] > 0).any()}
 
-    def last_sizes(self, keys: Sequence[SeriesKey]) -> list[float]:
-        """Of the row that was written last, for series that have one."""
-        sizes = np.full(len(keys), np.nan)
-        for stretch, places in zip(self._stretches, self._places(keys), strict=True):
-            rows, ends = stretch.rows, stretch.rows.bounds[1:] - 1
-            if rows.last_step > stretch.cut:
-                current = np.where(rows.steps[rows.entries] <= stretch.cut, np.arange(len(rows)), -1)
-                ends = np.maximum.reduceat(current, rows.bounds[:-1])
-            kept = (places >= 0) & (ends >= 0)
-            sizes[places[kept]] = rows.columns["size"][ends[kept]]
-        return list(sizes.tolist())
-
     def rows(self, key: SeriesKey) -> Table:
         """In step order."""
-        numbers = [own.get(key, -1) for own in self._own_numbers]
+        numbers = [own.get(key, -1) for own in self._numbering.own]
         picks = [(s, span) for s in self._stretches if (span := s.rows.spans.get(numbers[s.part]))]
         whole = _table(picks, np.broadcast_to(np.int64(0), sum(span.stop - span.start for _, span in picks)))
         if all(s.rows.last_step <= s.cut for s, _ in picks) and (whole.steps[1:] > whole.steps[:-1]).all():
@@ -108,22 +103,11 @@ class Snapshots:
 
     def _places(self, keys: Sequence[SeriesKey]) -> Iterator[NDArray[np.int64]]:
         """For each stretch, where its series are among `keys`, or -1."""
-        lookups = []
-        for own in self._own_numbers:
-            lookups.append(np.full(max(own.values(), default=0) + 3, -1))
-            # Of the two further entries, one takes the keys that the part lacks, and one is for the unnamed.
-            lookups[-1][[own.get(key, -2) for key in keys]] = np.arange(len(keys))
-            lookups[-1][-2] = -1
-        return (lookups[s.part].take(s.rows.series, mode="clip") for s in self._stretches)
-
-    def _named(self, numbers: Sequence[NDArray[np.int64]]) -> set[SeriesKey]:
-        """`numbers` has some of the series of each stretch."""
-        found: set[SeriesKey] = set()
-        for index, part in enumerate(self._parts):
-            own = [each for each, s in zip(numbers, self._stretches, strict=True) if s.part == index]
-            distinct = np.unique(np.concatenate([np.empty(0, np.int64), *own])).tolist()
-            found.update(part.series[number] for number in distinct if number in part.series)
-        return found
+        numbering = self._numbering
+        # Of the two further entries, one is for the unnamed, and one takes the keys that the run lacks.
+        places = np.full(len(numbering.keys) + 2, -1)
+        places[[numbering.numbers.get(key, -1) for key in keys]] = np.arange(len(keys))
+        return (places[numbering.of(s.part, s.rows.series)] for s in self._stretches)
 
     def _standing(self, rows: Table) -> Table:
         parts = rows.origins >> PART_SHIFT

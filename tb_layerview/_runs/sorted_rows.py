@@ -47,13 +47,21 @@ class SortedRows:
         return dict(zip(self.series.tolist(), map(slice, bounds, bounds[1:]), strict=True))
 
     @cached_property
-    def first_steps(self) -> NDArray[np.int64]:
-        """Of each series."""
-        return np.minimum.reduceat(self.steps[self.entries], self.bounds[:-1])
-
-    @cached_property
     def last_step(self) -> int:
         return int(self.steps.max())
+
+    @cached_property
+    def _ends(self) -> dict[int, NDArray[np.int64]]:
+        return {self.last_step: self.bounds[1:] - 1}
+
+    def last_sizes(self, cut: int) -> tuple[NDArray[np.int64], NDArray[Any]]:
+        """The series that have a row up to the step `cut`, and the size in the last written of those rows."""
+        cut = min(cut, self.last_step)
+        if cut not in self._ends:
+            current = np.where(self.steps[self.entries] <= cut, np.arange(len(self)), -1)
+            self._ends[cut] = np.maximum.reduceat(current, self.bounds[:-1])
+        ends = self._ends[cut]
+        return self.series[ends >= 0], self.columns["size"][ends[ends >= 0]]
 
     @cached_property
     def _positive(self) -> dict[str, NDArray[np.int64]]:

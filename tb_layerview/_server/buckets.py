@@ -42,8 +42,7 @@ def split(steps: NDArray[np.int64], window: tuple[int, int], limit: int) -> Buck
     cuts = np.flatnonzero(inner[1:] != inner[:-1]) + 1
     if len(cuts) >= limit:
         cuts = _cuts(inner, width_for(int(inner[0]), int(inner[-1]), limit))
-    bounds = np.unique(np.concatenate([[first, start], cuts + start, [stop, end]])) - first
-    return Buckets(slice(first, end), bounds[:-1], bounds[1:] - 1)
+    return _between(first, np.concatenate([[start], cuts + start, [stop]]), end)
 
 
 def width_for(first: int, last: int, limit: int) -> int:
@@ -52,8 +51,12 @@ def width_for(first: int, last: int, limit: int) -> int:
 
 def of_width(steps: NDArray[np.int64], width: int) -> Buckets:
     """Over all the rising `steps`, of which there must be one."""
-    bounds = np.unique(np.concatenate([[0], _cuts(steps, width), [len(steps)]]))
-    return Buckets(slice(0, len(steps)), bounds[:-1], bounds[1:] - 1)
+    return _between(0, _cuts(steps, width), len(steps))
+
+
+def _between(first: int, cuts: NDArray[np.intp], end: int) -> Buckets:
+    bounds = np.unique(np.concatenate([[first], cuts, [end]])) - first
+    return Buckets(slice(first, end), bounds[:-1], bounds[1:] - 1)
 
 
 def _cuts(steps: NDArray[np.int64], width: int) -> NDArray[np.intp]:

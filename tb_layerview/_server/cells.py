@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from tb_layerview._core.series import SeriesKey
 from tb_layerview._runs import derived
 from tb_layerview._runs.cache import Cache
 from tb_layerview._runs.extents import Extent
+from tb_layerview._runs.inventory import Inventory
 from tb_layerview._runs.log import RunLog
 from tb_layerview._runs.snapshots import Window
 from tb_layerview._server.outline import structure
@@ -57,17 +59,9 @@ _cache: Cache[_Known] = Cache(CACHE_BYTES)
 def cells_of(log: RunLog, statistic: str, scope: str = "", split: str = "train") -> Cells:
     """Of the layers within `scope`, and of the weights and outputs that lie beside layers."""
     key = (log.name, statistic, scope, split)
-    groups = {path: each for path, each in structure(log).groups.items() if paths.is_within(path, scope)}
-    group_of = {member: group for group, members in groups.items() for member in members}
+    scopes, groups, group_of = _scopes(log.inventory, scope)
     known = _cache.get(key)
     if known is None or known.revision != revision(log):
-        opened = {scope} | {paths.parent(node.path) for node in log.nodes if node.role == "layer"}
-        scopes = [
-            node.path
-            for node in log.nodes
-            if paths.is_within(node.path, scope)
-            and (node.role == "layer" or paths.parent(node.path) in opened)
-        ] + list(groups)
         first, pieces = _unchanged(known, log)
         if statistic == PEAK:
             pieces.append(_every_step(log, scopes, groups, first))
@@ -82,6 +76,19 @@ def cells_of(log: RunLog, statistic: str, scope: str = "", split: str = "train")
     if statistic == "nonfinite" and split == "train":
         return _with_first_non_finite(known.cells, log, group_of)
     return known.cells
+
+
+@functools.lru_cache(maxsize=32)
+def _scopes(run: Inventory, scope: str) -> tuple[list[str], Mapping[str, Sequence[str]], dict[str, str]]:
+    """The paths that get cells, the members of each group among them, and the group of each member."""
+    groups = {path: each for path, each in structure(run).groups.items() if paths.is_within(path, scope)}
+    opened = {scope} | {paths.parent(node.path) for node in run.nodes if node.role == "layer"}
+    own = [
+        node.path
+        for node in run.nodes
+        if paths.is_within(node.path, scope) and (node.role == "layer" or paths.parent(node.path) in opened)
+    ]
+    return [*own, *groups], groups, {member: group for group, members in groups.items() for member in members}
 
 
 def _unchanged(known: _Known | None, log: RunLog) -> tuple[int, list[Cells]]:

@@ -34,10 +34,12 @@ def whole(log: RunLog, key: ScalarKey, window: tuple[int, int], limit: int, perc
     if not any(_has_more_steps(piece, limit) for piece in pieces):
         return None
     first, last = min(int(p.steps[0]) for p in pieces), max(int(p.steps[-1]) for p in pieces)
+    if first < window[0] or last > window[1]:
+        return None
     width = buckets.width_for(first, last, limit)
     border = last - 1 - (last - 1) % (width * _LATE_BUCKETS)
     extent = log.scalar_extent(key, border)
-    if not extent or first < window[0] or last > window[1]:
+    if not extent:
         return None
     early = _early.get(known := (extent, key, width, percent))
     if early is None:

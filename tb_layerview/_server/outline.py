@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -25,8 +26,8 @@ from tb_layerview._core.marks import (
     describe_non_finite,
 )
 from tb_layerview._core.scalar_roles import main_losses
-from tb_layerview._core.tree import Node
 from tb_layerview._runs.cache import Cache
+from tb_layerview._runs.inventory import Inventory
 from tb_layerview._runs.log import RunLog
 from tb_layerview._server import chains
 from tb_layerview._server.frames import Frame, known_fields, plain
@@ -36,15 +37,12 @@ from tb_layerview._server.revisions import revision
 
 _SHOWN = (EpochStart, EpochEnd, Gap, Label, Missing, NonFinite, Skipped, Spike)
 
-_structures: Cache[tuple[list[Node], Structure]] = Cache(8)
 _layouts: Cache[tuple[object, Frame]] = Cache(8)
 
 
-def structure(log: RunLog) -> Structure:
-    """A growing run keeps its list of nodes for as long as its tree is the same."""
-    known = _structures.get(id(log.nodes)) or (log.nodes, structure_of(log.nodes))
-    _structures.put(id(log.nodes), known, 1)
-    return known[1]
+@functools.lru_cache(maxsize=16)
+def structure(run: Inventory) -> Structure:
+    return structure_of(run.nodes)
 
 
 def has_peaks(log: RunLog) -> bool:
@@ -118,7 +116,7 @@ def _output_names(log: RunLog) -> dict[str, str]:
 
 def _blocks(log: RunLog) -> dict[str, Any]:
     """Layers are given by their positions among the nodes, followed by the groups; -1 is none."""
-    found = structure(log)
+    found = structure(log.inventory)
     at: dict[str | None, int] = {path: i for i, path in enumerate([*log.node_at, *found.groups])}
     at[None] = -1
     return {

@@ -31,7 +31,7 @@ def overview(query: Query) -> Frame:
     chosen = cut.lasts
     if merged:
         # The largest stands for a bucket, so that no spike is lost; but a ratio is of two values at one step.
-        # `reduceat` would walk each column by itself, which is several times slower.
+        # `reduceat` would walk each column by itself, which takes twice as long.
         largest = np.stack([np.fmax.reduce(own) for own in np.split(values, cut.starts[1:])])
         if shared:
             largest = np.where(largest >= TRUE_INFINITY, largest, values[cut.lasts])

@@ -80,7 +80,7 @@ verdicts = Verdicts(oddities, lambda found, as_of: Frame({"as_of": as_of}, {"lay
 def _peers(log: RunLog) -> Iterator[tuple[list[str], bool]]:
     """Sets of layers to compare, and whether they are a role. Outside blocks, layers of one type are."""
     taken = {paths.parent(node.path) for node in log.nodes if node.role == "layer"}
-    for stack in structure(log).stacks:
+    for stack in structure(log.inventory).stacks:
         for role in stack.roles:
             if role.innermost:
                 layers = [path for path in role.layers if path]

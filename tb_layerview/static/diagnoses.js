@@ -3,12 +3,11 @@
 import { afterOverview, ask, OfflineError } from "./api.js";
 import { state, watch } from "./state.js";
 
-/** @typedef {Map<string, {revision: string, frame?: import("./api.js").Frame, error?: string}>} Answers by run */
+/** @typedef {Map<string, {revision: string, due?: boolean, frame?: import("./api.js").Frame, error?: string}>} Answers by run */
 
-/** The server may answer `as_of` an earlier step while a long run grows. It is then asked until it is up to date. */
-const AGAIN_MS = 2000;
-const isBehind = (/** @type {import("./api.js").Frame | undefined} */ frame) =>
-  !!frame && frame.meta.as_of !== null;
+/** The server may answer `as_of` an earlier step while a long run grows. It is then asked again whenever the run
+ * has grown, and otherwise after so long, until it is up to date. */
+const AGAIN_MS = 10_000;
 
 /** Calls `react` with the answers for the loaded runs, whenever either changes.
  * @param {"findings" | "unusual"} route @param {(answers: Answers) => void} react */
@@ -23,7 +22,7 @@ export function followDiagnosis(route, react) {
       if (!state.loaded.some((run) => run.name === name)) answers.delete(name);
     for (const { name, revision } of state.loaded) {
       const known = answers.get(name);
-      const current = known?.revision === revision && !(state.live && isBehind(known.frame));
+      const current = known?.revision === revision && !(state.live && known.due);
       if (!state.offline && !busy.has(name) && !current) read(name, revision);
     }
     react(answers);
@@ -34,18 +33,19 @@ export function followDiagnosis(route, react) {
     busy.add(run);
     await afterOverview();
     try {
-      answers.set(run, { revision, frame: await ask(route, { run }, answers.get(run)?.frame) });
+      const frame = await ask(route, { run }, answers.get(run)?.frame);
+      const answer = { revision, frame, due: false };
+      answers.set(run, answer);
+      if (frame && frame.meta.as_of !== null)
+        setTimeout(() => {
+          answer.due = true;
+          refresh();
+        }, AGAIN_MS);
     } catch (error) {
       const { message } = /** @type {Error} */ (error);
       if (!(error instanceof OfflineError)) answers.set(run, { revision, error: message });
     }
-    setTimeout(
-      () => {
-        busy.delete(run);
-        refresh();
-      },
-      isBehind(answers.get(run)?.frame) ? AGAIN_MS : 0,
-    );
+    busy.delete(run);
     refresh();
   }
 

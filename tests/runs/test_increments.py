@@ -1,16 +1,20 @@
 """A run that is followed as it grows is the run that is read afresh."""
 
+from collections import defaultdict
+
 import numpy as np
 import pytest
 
 import tb_layerview as lv
 from tb_layerview._core.peaks import Peaks
+from tb_layerview._core.series import Series
 from tb_layerview._core.table import COLUMNS
 from tb_layerview._events.manifest import Manifest
 from tb_layerview._events.storage import locate
 from tb_layerview._runs import derived, sorted_rows
 from tb_layerview._runs.catalog import Catalog
 from tb_layerview._runs.file_source import FileSource
+from tb_layerview._runs.growing import GrowingScalars
 from tb_layerview._runs.log import RunLog
 from tb_layerview._server import cells, curves, long_curves, reduction
 from tb_layerview._server.query import Query
@@ -138,7 +142,7 @@ def test_a_grown_run_shares_its_old_data_and_says_where_the_new_begins(tmp_path)
         after = read()
     (key,) = after.scalar_keys
     assert after.first_change(before.extent) == 23 and after.first_change(after.extent) is None
-    assert after.nodes is before.nodes
+    assert after.inventory is before.inventory
     assert after.parts[0].rows[0] is before.parts[0].rows[0] and len(after.parts[0].rows) < 5
     assert np.shares_memory(after.scalars(key).values, before.scalars(key).values)
 
@@ -187,3 +191,34 @@ def test_a_refresh_reduces_only_the_end_of_a_long_curve(tmp_path, monkeypatch):
         frame = curves.scalars(Query({"run": ".", "name": "loss", "view": "batch"}, catalog, catalog.log))
         assert frame.columns["count"].sum() == last
     assert 0 < sum(lengths) <= 256
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_scalars_that_share_their_steps_keep_their_own_points(seed):
+    rng, growing, truth, handed_out = np.random.default_rng(seed), GrowingScalars(), defaultdict(list), []
+    for start in range(0, 40, 4):
+        chunk = {}
+        for name in rng.permutation(list("abcd"))[: rng.choice([4, 4, 4, 3])]:
+            steps = start + np.arange(rng.choice([4, 4, 4, 4, 4, 2])) - 9 * (rng.random() < 0.05)
+            chunk[name] = Series(steps, rng.random(len(steps)), steps + float(rng.random() < 0.1))
+            truth[name].append(np.array([steps, chunk[name].values, chunk[name].wall_times]))
+        growing.append(chunk)
+        handed_out.append((growing.points(), {name: np.hstack(own) for name, own in truth.items()}))
+        assert growing.in_order == {n for n, own in handed_out[-1][1].items() if (np.diff(own[0]) >= 0).all()}
+    for found, expected in handed_out:
+        np.testing.assert_equal(
+            {n: np.array([p.steps, p.values, p.wall_times]) for n, p in found.items()}, expected
+        )
+
+
+def test_metrics_that_are_logged_together_hold_their_steps_and_times_once(tmp_path):
+    with lv.Recorder(tmp_path) as recorder:
+        for step in range(1, 30):
+            recorder.log_scalars({"loss": step, "accuracy": -step}, step=step)
+            recorder.flush()
+    log = Catalog(FileSource(locate(tmp_path))).log(".")
+    loss, accuracy = (log.scalars(key) for key in log.scalar_keys)
+    assert np.shares_memory(loss.steps, accuracy.steps) and np.shares_memory(
+        loss.wall_times, accuracy.wall_times
+    )
+    assert (loss.values == -accuracy.values).all()
