@@ -35,11 +35,21 @@ class ProviderSource:
         }
 
     def read(self, directory: str, after: Mapping[str, int]) -> dict[str, list[tuple[int, bytes]]]:
+        # A tag comes whole or sampled, and a sample of one is its last record: often all that is new.
+        lasts = self._read(directory, {tag: last for tag, last in after.items() if last >= 0}, 1)
+        found = {tag: own for tag, own in lasts.items() if own and own[0][0] == after[tag] + 1}
+        return found | self._read(
+            directory, {tag: after[tag] for tag in after if tag not in found}, ALL_POINTS
+        )
+
+    def _read(
+        self, directory: str, after: Mapping[str, int], most: int
+    ) -> dict[str, list[tuple[int, bytes]]]:
         wanted, found = list(after), {}
         for i in range(0, len(wanted), _TAGS_A_CALL):
             batch = wanted[i : i + _TAGS_A_CALL]
             reply = self.stock.call(
-                self._provider.read_tensors, metadata.PLUGIN_NAME, [directory], batch, downsample=ALL_POINTS
+                self._provider.read_tensors, metadata.PLUGIN_NAME, [directory], batch, downsample=most
             )
             for tags in reply.values():
                 for tag, points in tags.items():

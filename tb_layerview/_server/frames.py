@@ -123,4 +123,4 @@ def _rows_checksum(columns: Mapping[str, Column], rows: int) -> int:
 
 
 def _checksum(value: Any, start: int) -> int:
-    return zlib.crc32(value.tobytes() if isinstance(value, np.ndarray) else json.dumps(value).encode(), start)
+    return zlib.crc32(value.data if isinstance(value, np.ndarray) else json.dumps(value).encode(), start)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -30,9 +32,10 @@ def overview(query: Query) -> Frame:
     merged = len(cut.starts) < len(steps)
     chosen = cut.lasts
     if merged:
+        bounds = itertools.pairwise([*cut.starts.tolist(), len(steps)])
         # The largest stands for a bucket, so that no spike is lost; but a ratio is of two values at one step.
-        # `reduceat` would walk each column by itself, which takes twice as long.
-        largest = np.stack([np.fmax.reduce(own) for own in np.split(values, cut.starts[1:])])
+        # `reduceat` would walk each column by itself, which is slower.
+        largest = np.stack([np.fmax.reduce(values[start:stop]) for start, stop in bounds])
         if shared:
             largest = np.where(largest >= TRUE_INFINITY, largest, values[cut.lasts])
         elif statistic == PEAK:

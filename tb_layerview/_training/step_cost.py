@@ -30,6 +30,11 @@ class StepCost:
         self._usual: float | None = None
 
     def add(self, timing: Timing, *, snapshot: bool) -> None:
+        if not snapshot and not timing.compiled:
+            self._budget.spend(CHECKS, timing.checks)
+            self._budget.estimated += timing.estimated
+        if timing.seconds is None:
+            return
         if timing.compiled and not (snapshot and self.first_compile):
             # An unwatched run compiles its plain step too.
             self._budget.set_aside(timing.seconds)
@@ -38,7 +43,5 @@ class StepCost:
             usual = self._usual or (0.0 if timing.compiled else timing.seconds)
             self._budget.spend(SNAPSHOTS, max(timing.seconds - usual, 0.0))
         else:
-            self._budget.spend(CHECKS, timing.checks)
-            self._budget.estimated += timing.estimated
             usual = self._usual or timing.seconds
             self._usual = min(0.9 * usual + 0.1 * timing.seconds, 2 * usual)

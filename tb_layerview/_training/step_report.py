@@ -88,8 +88,8 @@ class SecondLook(NamedTuple):
 
 
 class Timing(NamedTuple):
-    seconds: float
-    """Of the step alone, until its results were there."""
+    seconds: float | None
+    """Of the step alone, until its results were there. None where only a part of the step is seen."""
     compiled: bool = False
     """Whether it compiled its function first."""
     checks: float = 0.0

@@ -13,6 +13,7 @@ from keras import ops
 
 from tb_layerview._measuring.units import FUNCTIONS
 from tb_layerview.keras import _internals
+from tb_layerview.keras._shared_taps import in_this_thread
 
 _Tap = Callable[..., Any]
 
@@ -88,10 +89,13 @@ class Taps:
         with self._stack:
             self._stack.enter_context(_internals.overriding_each(self._taps))
             if self._losses or inspects:
-                self._stack.enter_context(self._loss_tap(inspects))
+                # Python looks `__call__` up on the class, and `call` comes before the reduction.
+                tap_of = functools.partial(self._loss_tap, inspects)
+                self._stack.enter_context(in_this_thread(keras.losses.Loss, "__call__", tap_of))
             for module in _internals.operation_modules() if inspects else ():
-                taps = {n: self._function_tap(n, getattr(module, n)) for n in FUNCTIONS if hasattr(module, n)}
-                self._stack.enter_context(_internals.overriding(module, taps))
+                for name in (name for name in FUNCTIONS if hasattr(module, name)):
+                    tap_of = functools.partial(self._function_tap, name)
+                    self._stack.enter_context(in_this_thread(module, name, tap_of))
             yield
 
     def clear(self) -> None:
@@ -134,7 +138,6 @@ class Taps:
             self.functions.append((name, x, result := function(x, *args, **kwargs)))
             return result
 
-        vars(tap)["autograph_info__"] = None
         return tap
 
     def _tap_metrics_if_unbuilt(self) -> None:
@@ -215,11 +218,7 @@ class Taps:
 
         return {"apply": apply_tap, "stateless_apply": stateless_tap}
 
-    @contextlib.contextmanager
-    def _loss_tap(self, inspects: bool) -> Iterator[None]:
-        # Python looks `__call__` up on the class, and `call` comes before the reduction.
-        call = keras.losses.Loss.__call__
-
+    def _loss_tap(self, inspects: bool, call: _Tap) -> _Tap:
         def tap(loss: Any, y_true: Any, y_pred: Any, *args: Any, **kwargs: Any) -> Any:
             value = call(loss, y_true, y_pred, *args, **kwargs)
             if id(loss) in self._losses:
@@ -229,12 +228,7 @@ class Taps:
                 self.loss_calls.append((loss, y_true, y_pred, weighted))
             return value
 
-        vars(tap)["autograph_info__"] = None
-        keras.losses.Loss.__call__ = tap
-        try:
-            yield
-        finally:
-            keras.losses.Loss.__call__ = call
+        return tap
 
 
 def _is_plain_mean(metric: Any) -> bool:

@@ -142,8 +142,8 @@ class Training:
         step, number, batch, position, _, inspected = dispatched
         monitor, notes, aux = self._monitor, self._session.notes, step.aux
         began, self._ended = max(step.began, self._ended), time.perf_counter()
-        timing = Timing(self._ended - began, step.first_run, *step.checks)
-        self._seconds.append(timing.seconds)
+        self._seconds.append(self._ended - began)
+        timing = Timing(self._seconds[-1], step.first_run, *step.checks)
         scalars = self.curves.add(step, number)
         norms, flags, skipped = None, None, False
         for of, tensor in aux.of(_aux_outputs.Norms):

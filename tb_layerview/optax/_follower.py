@@ -142,7 +142,7 @@ class Follower:
                 if numbers.norms is None
                 else GradientNorms.of_weights(self._trained, numbers.norms),
                 observations=observations,
-                timing=Timing(0.0, checks=one_pass(untimed), estimated=one_pass(untimed))
+                timing=Timing(None, checks=one_pass(untimed), estimated=one_pass(untimed))
                 if untimed
                 else None,
             )

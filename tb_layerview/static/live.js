@@ -8,6 +8,8 @@ import { buildRun } from "./model/run.js";
 import { state, update, watch } from "./state.js";
 
 const POLL_MS = 2000;
+/** While a run is open, only each third poll looks for other runs. TensorBoard finds them every five seconds. */
+const POLLS_A_LISTING = 3;
 
 /** @typedef {import("./api.js").Frame} Frame */
 /** @typedef {import("./model/run.js").Run} Run */
@@ -16,11 +18,18 @@ const POLL_MS = 2000;
 const known = new Map();
 let busy = false;
 let again = false;
+let listingDue = true;
 
 export function followRuns() {
-  onReload(refresh);
-  watch(["runs", "live"], refresh);
+  const refreshAll = () => {
+    listingDue = true;
+    refresh();
+  };
+  onReload(refreshAll);
+  watch(["runs", "live"], refreshAll);
+  let polls = 0;
   setInterval(() => {
+    if (++polls % POLLS_A_LISTING === 0) listingDue = true;
     if (!busy && (state.live || state.offline) && !isHidden()) refresh();
   }, POLL_MS);
 }
@@ -30,6 +39,7 @@ async function refresh() {
   if (busy) return;
   busy = true;
   try {
+    if (listingDue || state.offline || !state.loaded.length || state.problems.length) await readNames();
     await readSelected();
   } catch (error) {
     if (!(error instanceof OfflineError)) update({ problems: [/** @type {Error} */ (error).message] });
@@ -38,7 +48,8 @@ async function refresh() {
   if (again) refresh();
 }
 
-async function readSelected() {
+async function readNames() {
+  listingDue = false;
   const { labels, first } = await listRuns();
   const relabelled = labels.some(([name, label]) => state.labels.get(name) !== label);
   const [listed, names] = [new Set(state.names), labels.map(([name]) => name)];
@@ -56,7 +67,9 @@ async function readSelected() {
     await Promise.resolve();
     again = false;
   }
+}
 
+async function readSelected() {
   const selected = state.runs.slice(0, MAX_RUNS);
   const results = await Promise.allSettled(selected.map(readRun));
   if (state.offline || again) return;

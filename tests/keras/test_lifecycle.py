@@ -6,6 +6,7 @@ import pickle
 import threading
 import weakref
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -15,6 +16,8 @@ import tb_layerview as lv
 from tb_layerview._recorder import active
 from tb_layerview._recorder.caller import Caller
 from tb_layerview.keras import LayerView
+from tb_layerview.keras._internals import operation_modules
+from tb_layerview.keras._taps import Taps
 from tests.keras.models import BATCH, assert_snapshot, data, fit, mlp, sgd_by_hand
 
 pytestmark = pytest.mark.slow
@@ -238,3 +241,31 @@ def fit(batch_size):
     exec(source, namespace)
 
     assert namespace["fit"](8) == (8, 8, None)
+
+
+def test_steps_that_overlap_in_threads_see_only_their_own_calls_and_leave_no_tap():
+    def shared():
+        return [keras.losses.Loss.__call__, *(getattr(m, "relu", None) for m in operation_modules())]
+
+    def step(name, enters_after, leaves_after):
+        model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+        taps = Taps(model, {}, lambda: True, training=False, eager=True)
+        assert reached[enters_after].wait(60)
+        with taps.installed(inspects=True):
+            reached[f"{name} entered"].set()
+            assert reached["second entered"].wait(60)
+            keras.losses.MeanSquaredError(name=name)(np.ones((1, 1)), keras.ops.relu(np.ones((1, 1))))
+            assert reached[leaves_after].wait(60)
+        reached[f"{name} left"].set()
+        return [call[0].name for call in taps.loss_calls], [call[0] for call in taps.functions]
+
+    reached = {
+        name: threading.Event()
+        for name in ("start", "first entered", "second entered", "first left", "second left")
+    }
+    reached["start"].set()
+    before = shared()
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(step, ["first", "second"], ["start", "first entered"], ["start", "first left"]))
+    assert found == [(["first"], ["relu"]), (["second"], ["relu"])]
+    assert shared() == before

@@ -57,6 +57,7 @@ def test_the_records_are_those_of_an_unwatched_twin(tmp_path, loop):
     assert run.statistic("gradient_peak", "stem").values == pytest.approx(peaks, 1e-3)
     assert run.notes == []
     assert ("overhead_estimated" in run.scalar_names()) == (loop != "eager")
+    assert "step_time" not in run.scalar_names()  # An optimizer sees only a part of the step.
 
 
 def test_what_is_logged_after_a_compiled_step_falls_at_that_step(tmp_path):

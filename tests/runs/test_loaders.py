@@ -1,6 +1,7 @@
 """Resumes, live writers and damage as a real TensorBoard delivers them, under both of its loaders."""
 
 import io
+import itertools
 import shutil
 
 import pytest
@@ -86,6 +87,16 @@ def test_two_live_writers_in_one_log_dir_lose_nothing(board, logdir, loader):
             for run, value in [(loader, 1), (f"{loader} (2)", 2)]:
                 expected = dict.fromkeys(range(end), value)
                 assert eventually(lambda r=run, e=expected: losses(board, r) == weights(board, r) == e)
+
+
+def test_records_that_come_singly_or_in_bursts_are_each_read_once(board, logdir, loader):
+    with lv.Recorder(logdir / f"bursts {loader}") as rec:
+        for start, end in itertools.pairwise([0, 1, 2, 5, 6]):
+            for step in range(start, end):
+                train(rec, [step], step)
+            run, expected = f"bursts {loader}", {step: step for step in range(end)}
+            assert eventually(lambda r=run, e=expected: losses(board, r) == weights(board, r) == e)
+    assert notes(board, run) == ""
 
 
 def test_a_torn_file_shows_all_that_precedes_the_tear(board):
