@@ -133,7 +133,9 @@ def compact(values: NDArray[np.float64], tolerance: NDArray[np.float64] | float 
 
 
 def _interleave(planes: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    # A plane at a time is several times faster than copying the transpose.
+    if planes.shape[1] < 1000 or len(planes) == 1:
+        return planes.T.copy()
+    # For long planes, one at a time is several times faster.
     joined = np.empty(planes.shape[::-1], np.uint8)
     for i, plane in enumerate(planes):
         joined[:, i] = plane

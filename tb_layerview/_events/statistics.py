@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tb_layerview._core.histogram import Statistics
 from tb_layerview._core.limits import MAX_SERIES, MAX_STEP
-from tb_layerview._core.table import COLUMNS, Deferred, Table
+from tb_layerview._core.table import COLUMNS, Table
 from tb_layerview._events import payload
 
 _COUNTS = ("size", "zeros", "nonfinite")
@@ -32,7 +30,7 @@ def encode(
 
 
 def decode(data: bytes) -> Table:
-    """The rows' `origins` are the table's number."""
+    """The rows' `origins` are the table's number. The columns are as narrow as they were stored."""
     record = payload.unpack(data)
     with payload.decoding():
         series = np.cumsum(payload.integers(record, "series"))
@@ -48,10 +46,5 @@ def decode(data: bytes) -> Table:
             np.full(n, header["step"], np.int64),
             np.full(n, float(header["time"])),
             np.full(n, header["table"], np.int64),
-            Deferred(stored, lambda name: _widened(stored[name])),
+            stored,
         )
-
-
-def _widened(column: NDArray[Any]) -> NDArray[np.float64]:
-    with np.errstate(invalid="ignore"):  # A signalling NaN warns when it is cast.
-        return column.astype(np.float64)

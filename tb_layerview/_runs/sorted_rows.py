@@ -31,7 +31,7 @@ class SortedRows:
     wall_times: NDArray[np.float64]
     origins: NDArray[np.int64]
     columns: Mapping[str, NDArray[Any]]
-    """As float32 where that is exact."""
+    """As integers or as float32, where that is exact."""
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -128,7 +128,7 @@ def _sorted(
                 passing(own, name) if name in own else np.full(n, np.nan, np.float32) for own, n in columns
             ]
             joined: NDArray[Any] = np.concatenate(parts)
-        return (payload.compact(joined) if joined.itemsize > 4 else joined)[order]
+        return (payload.compact(joined) if joined.dtype == np.float64 else joined)[order]
 
     return SortedRows(
         present,
