@@ -4,12 +4,14 @@ BIN := $(VENV)/bin
 OLDEST := .venv-oldest
 BACKENDS := tensorflow jax torch
 INTEGRATIONS := $(addprefix tests/,compiled contract distributed optax tfp torch trainers)
-PYTEST := OMP_NUM_THREADS=1 TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/pytest -q -p no:cacheprovider --durations=8
+# The tests start hundreds of Python processes, which must not each compile the package anew.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/pytest -q -p no:cacheprovider --durations=8
+IN_A_BROWSER := tests/packaging tests/tab
 KERNEL := tb_layerview/_measuring/_kernel
 DEV := $(VENV)/.dev $(KERNEL).abi3.so node_modules/.package-lock.json
 
 .PHONY: demo test quick lint oldest bench gpu browser firefox kernel sanitize compiler
-.PHONY: test-integrations test-rest test-javascript $(BACKENDS:%=test-keras-%)
+.PHONY: test-integrations test-rest test-tab test-javascript $(BACKENDS:%=test-keras-%)
 
 demo: $(VENV)/.demo ## Train the examples and serve them live
 	@$(MAKE) --silent kernel
@@ -18,13 +20,16 @@ demo: $(VENV)/.demo ## Train the examples and serve them live
 # Keras takes its backend once in a process, so its tests run once for each. The longest jobs go
 # first, so that both cores stay busy to the end.
 test: compiler $(DEV) browser firefox ## Every check and every test
-	$(MAKE) -j2 --keep-going test-integrations test-rest $(BACKENDS:%=test-keras-%) test-javascript lint sanitize
+	$(MAKE) -j2 --keep-going test-integrations test-tab test-rest $(BACKENDS:%=test-keras-%) lint sanitize test-javascript
 
 test-integrations: $(DEV)
 	KERAS_BACKEND=tensorflow $(PYTEST) $(INTEGRATIONS) -k "not with_keras"
 
+test-tab: $(DEV)
+	KERAS_BACKEND=tensorflow $(PYTEST) $(IN_A_BROWSER)
+
 test-rest: $(DEV)
-	KERAS_BACKEND=tensorflow $(PYTEST) $(addprefix --ignore=,tests/keras $(INTEGRATIONS)) -k "not with_keras"
+	KERAS_BACKEND=tensorflow $(PYTEST) $(addprefix --ignore=,tests/keras $(INTEGRATIONS) $(IN_A_BROWSER))
 
 $(BACKENDS:%=test-keras-%): test-keras-%: $(DEV)
 	KERAS_BACKEND=$* $(PYTEST) tests/keras tests/contract -k "not (with_watch or with_transformers or with_lightning or with_optax)"
@@ -56,11 +61,8 @@ lint: $(DEV)
 	$(BIN)/lint-imports
 	npm run --silent check
 
-# PyTorch's older CPU builds come from conda-forge; the wheels bring gigabytes of CUDA.
-oldest: ## A part of the tests, on the oldest releases that setup.py admits
-	test -d $(OLDEST) || micromamba create -q -y -p $(CURDIR)/$(OLDEST) -c conda-forge python=3.10 pip \
-		pytorch-cpu=2.5
-	$(OLDEST)/bin/python -m pip install -q -r requirements-oldest.txt
+oldest: $(OLDEST)/.pinned ## A part of the tests, on the oldest releases that setup.py admits
+	$(OLDEST)/bin/python -m pip install -q -r requirements-oldest.txt -e .
 	KERAS_BACKEND=torch $(OLDEST)/bin/python -m pytest -q -p no:cacheprovider tests/packaging/test_smoke.py
 	$(OLDEST)/bin/python -m pytest -q -p no:cacheprovider tests/contract/test_records.py \
 		-k "with_transformers or with_lightning or with_optax"
@@ -105,6 +107,13 @@ $(VENV)/.demo: setup.py | $(BIN)/python
 
 $(VENV)/.dev: setup.py requirements-dev.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q -r requirements-dev.txt
+	touch $@
+
+# PyTorch's older CPU builds come from conda-forge; the wheels bring gigabytes of CUDA.
+$(OLDEST)/.pinned: requirements-oldest.txt
+	test -d $(OLDEST) || micromamba create -q -y -p $(CURDIR)/$(OLDEST) -c conda-forge python=3.10 pip \
+		pytorch-cpu=2.5
+	$(OLDEST)/bin/python -m pip install -q -r $<
 	touch $@
 
 # The old build goes first, so that a failed one leaves nothing stale.

@@ -3,7 +3,7 @@
     python -m benchmarks.week [--quick] [--only tab|report|export] [--keep DIR]
 
 The log has 1,500 series by 2,000 snapshots, and a million steps of five metrics. It needs Linux,
-2 GB of disk, and for `export` the project's git history.
+2 GB of disk, and for `report` and `export` the project's git history.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import tb_layerview as lv
 from benchmarks import tab_logs
@@ -32,6 +33,15 @@ FIRST_RELEASE = "446b5f6"
 COMMAND = [sys.executable, "-c", "import sys; from tb_layerview._cli.main import main; sys.exit(main())"]
 
 
+class Followed(NamedTuple):
+    refresh: float
+    """The mean CPU time of TensorBoard's Python process from one snapshot to the next."""
+    megabytes: float
+    first_view: float
+    page: float
+    """The seconds of the first view that pass before TensorBoard starts the tab."""
+
+
 def megabytes(directory):
     return sum(path.stat().st_size for path in directory.rglob("*") if path.is_file()) / 1e6
 
@@ -46,7 +56,7 @@ def peak_megabytes(pid):
 
 
 def follow(browser, logdir, series, snapshots, refreshes, viewers=1):
-    """Resumes a copy of the run under the eyes of the viewers. Returns the mean CPU time of a refresh."""
+    """Resumes a copy of the run under the eyes of the viewers."""
     log, take = f"{snapshots:,} snapshots, {viewers} viewing", tab_logs.snapshot_taker(series)
     with contextlib.ExitStack() as stack:
         copy = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=logdir.parent)), "logs")
@@ -74,13 +84,14 @@ def follow(browser, logdir, series, snapshots, refreshes, viewers=1):
                 tab.wait_for_step((snapshot + 1) * STRIDE)
             time.sleep(max(began + REFRESH_SECONDS - time.perf_counter(), 0))
             spent.append(cpu_seconds(board.process.pid) - before)
-        # The first two hold the resume, and what the first view has left to do.
+        report(f"{log}: CPU of the first two, which judge the run afresh", f"{sum(spent[:2]):.1f} s")
         spent = sorted(spent[2:])
         mean = sum(spent) / refreshes
         figures = f"mean {mean:.3f} s, median {spent[refreshes // 2]:.2f} s, most {spent[-1]:.2f} s"
         report(f"{log}: CPU of a refresh", figures)
-        report(f"{log}: peak of TensorBoard's Python process", f"{peak_megabytes(board.process.pid):,.0f} MB")
-    return mean
+        peak = peak_megabytes(board.process.pid)
+        report(f"{log}: peak of TensorBoard's Python process", f"{peak:,.0f} MB")
+    return Followed(mean, peak, seconds, own)
 
 
 def idle_megabytes():
@@ -99,21 +110,41 @@ def measured(*arguments, source=Path(__file__).parents[1]):
     return time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e6
 
 
-def export(whole, tenth):
-    with tempfile.TemporaryDirectory(dir=whole.parent) as scratch:
-        old = subprocess.run(["git", "archive", FIRST_RELEASE], capture_output=True, check=True).stdout
-        subprocess.run(["tar", "-x", "-C", scratch], input=old, check=True)
-        for what in ("scalars", "histograms"):
-            options = ("--what", what, "--out", Path(scratch, "table.csv"))
-            theirs, ours = (
-                measured("export", tenth, *options, source=scratch),
-                measured("export", tenth, *options),
-            )
-            figures = (
-                f"{ours[0]:.1f} s; {FIRST_RELEASE} {theirs[0]:.1f} s; {theirs[0] / ours[0]:.1f}x as fast"
-            )
-            report(f"export of {what}, a tenth of the log", figures)
-            report(f"export of {what}", "{:.1f} s, {:,.0f} MB".format(*measured("export", whole, *options)))
+def of_the_tab(logs, series, refreshes):
+    (snapshots, whole), idle = next(iter(logs.items())), idle_megabytes()
+    with chromium() as browser:
+        long, short = (follow(browser, path, series, count, refreshes) for count, path in logs.items())
+        crowd = follow(browser, whole, series, snapshots, refreshes // 2, viewers=10)
+    yield "One live refresh", f"{long.refresh:.3f} s of CPU", "0.1 s"
+    yield "Over that of a log a tenth as long", f"{long.refresh / short.refresh:.2f}", "2"
+    yield "Ten viewers, over one", f"{crowd.refresh / long.refresh:.1f}", ""
+    memory = f"{long.megabytes - idle:,.0f} MB; {long.megabytes:,.0f} MB with TensorBoard"
+    yield "The plugin's memory", memory, f"{megabytes(whole):,.0f} MB"
+    yield "The first view", f"{long.first_view:.1f} s; TensorBoard's page {long.page:.1f} s", "3 s"
+
+
+def of_report(whole, old):
+    rounds = sorted(measured("report", whole) for _ in range(3))
+    report("report, three times", ", ".join(f"{seconds:.1f} s" for seconds, _ in rounds))
+    report(f"report, {FIRST_RELEASE}", "{:.1f} s, {:,.0f} MB".format(*measured("report", whole, source=old)))
+    yield "report", "{:.1f} s, {:,.0f} MB".format(*rounds[1]), "10 s, 500 MB"
+
+
+def of_export(whole, tenth, old):
+    for what in ("scalars", "histograms"):
+        options = ("--what", what, "--out", old / "table.csv")
+        theirs, ours = (measured("export", tenth, *options, **where)[0] for where in ({"source": old}, {}))
+        report(f"export of {what}, a tenth of the log", f"{ours:.1f} s; {FIRST_RELEASE} {theirs:.1f} s")
+        report(f"export of {what}", "{:.1f} s, {:,.0f} MB".format(*measured("export", whole, *options)))
+        yield f"export of {what}", f"{theirs / ours:.1f} times as fast as {FIRST_RELEASE}", "5 times"
+
+
+@contextlib.contextmanager
+def first_release(beside):
+    with tempfile.TemporaryDirectory(dir=beside) as scratch:
+        archive = subprocess.run(["git", "archive", FIRST_RELEASE], capture_output=True, check=True).stdout
+        subprocess.run(["tar", "-x", "-C", scratch], input=archive, check=True)
+        yield Path(scratch)
 
 
 def main():
@@ -135,18 +166,16 @@ def main():
                 f"{series:,} series by {count:,} snapshots, {count * STRIDE:,} steps",
                 f"{megabytes(logdir):,.0f} MB",
             )
+        rows = [("work", "measured", "target")]
         if arguments.only in (None, "tab"):
-            report("TensorBoard's Python process with no runs", f"{idle_megabytes():,.0f} MB")
-            with chromium() as browser:
-                long, short = (
-                    follow(browser, path, series, count, refreshes) for count, path in logs.items()
-                )
-                report("CPU of a refresh, over that of a log a tenth as long", f"{long / short:.2f}")
-                follow(browser, logs[snapshots], series, snapshots, refreshes // 2, viewers=10)
+            rows += of_the_tab(logs, series, refreshes)
         if arguments.only in (None, "report"):
-            report("report", "{:.1f} s, {:,.0f} MB".format(*measured("report", logs[snapshots])))
+            with first_release(root) as old:
+                rows += of_report(logs[snapshots], old)
         if arguments.only in (None, "export"):
-            export(*logs.values())
+            with first_release(root) as old:
+                rows += of_export(*logs.values(), old)
+    print("", *(f"{work:<38}{figure:<44}{target}".rstrip() for work, figure, target in rows), sep="\n")
 
 
 if __name__ == "__main__":

@@ -214,6 +214,7 @@ def test_saving_cloning_and_copying_in_mid_run_leave_no_trace(tmp_path):
 
 
 def test_a_cell_that_is_run_again_leaves_nothing_behind(tmp_path):
+    gc.freeze()  # Collecting the graphs of earlier tests can take a minute.
     callbacks = []
     for _ in range(3):
         callback = LayerView(tmp_path, histogram_freq=0)
