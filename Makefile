@@ -8,6 +8,7 @@ INTEGRATIONS := $(addprefix tests/,compiled contract distributed optax tfp torch
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/pytest -q -p no:cacheprovider --durations=8
 IN_A_BROWSER := tests/packaging tests/tab
 KERNEL := tb_layerview/_measuring/_kernel
+VERSION := tb_layerview/_core/version.py
 DEV := $(VENV)/.dev $(KERNEL).abi3.so node_modules/.package-lock.json
 
 .PHONY: demo test quick lint oldest bench gpu browser firefox kernel sanitize compiler
@@ -101,11 +102,11 @@ apt = { sudo=$$([ $$(id -u) = 0 ] || echo sudo); command -v apt-get >/dev/null \
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.demo: setup.py | $(BIN)/python
+$(VENV)/.demo: setup.py $(VERSION) | $(BIN)/python
 	$(BIN)/python -m pip install -q -e ".[demo]"
 	touch $@
 
-$(VENV)/.dev: setup.py requirements-dev.txt | $(BIN)/python
+$(VENV)/.dev: setup.py $(VERSION) requirements-dev.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q -r requirements-dev.txt
 	touch $@
 

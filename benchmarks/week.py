@@ -84,7 +84,7 @@ def follow(browser, logdir, series, snapshots, refreshes, viewers=1):
                 tab.wait_for_step((snapshot + 1) * STRIDE)
             time.sleep(max(began + REFRESH_SECONDS - time.perf_counter(), 0))
             spent.append(cpu_seconds(board.process.pid) - before)
-        report(f"{log}: CPU of the first two, which judge the run afresh", f"{sum(spent[:2]):.1f} s")
+        report(f"{log}: CPU of the resume, which is judged afresh", f"{sum(spent[:2]):.1f} s")
         spent = sorted(spent[2:])
         mean = sum(spent) / refreshes
         figures = f"mean {mean:.3f} s, median {spent[refreshes // 2]:.2f} s, most {spent[-1]:.2f} s"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.metadata
+import json
 import re
 import shlex
 import shutil
@@ -74,7 +75,7 @@ def _check_kernel() -> Result:
         NOTE,
         f"Histograms are taken by NumPy, which is slower. The kernel is not in use: {kernel.FAILURE}.",
         f"With a C compiler and Python's headers, run: {shlex.quote(sys.executable)} -m pip install "
-        f"--force-reinstall --no-deps --no-cache-dir tb-layerview=={VERSION}",
+        f"--force-reinstall --no-deps --no-cache-dir {shlex.quote(_requirement())}",
     )
 
 
@@ -88,7 +89,7 @@ def _check_installation(command: str, found: Installation) -> Iterator[Result]:
     else:
         yield Result(OK, f"{command} is TensorBoard {found.tensorboard}, run by {found.python}.")
 
-    install = _pip(found, f"tb-layerview=={VERSION}")
+    install = _pip(found, _requirement())
     if found.plugin is None:
         yield Result(PROBLEM, f"The plugin is not registered in the environment of {command}.", install)
     elif found.plugin != VERSION:
@@ -160,6 +161,17 @@ def _check_file(location: Location) -> Iterator[Result]:
 
 def _pip(found: Installation, requirement: str) -> str:
     return f"Run: {shlex.join([found.python, '-m', 'pip', 'install', requirement])}"
+
+
+def _requirement() -> str:
+    """What makes pip install this same package: where it came from, unless that was an index."""
+    found = (
+        each.read_text("direct_url.json") for each in importlib.metadata.distributions(name="tb-layerview")
+    )
+    origin = json.loads(next(filter(None, found), "{}"))
+    if vcs := origin.get("vcs_info"):
+        return f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+    return str(origin.get("url", f"tb-layerview=={VERSION}"))
 
 
 def _oldest_tensorboard() -> str:

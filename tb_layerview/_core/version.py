@@ -1,3 +1,3 @@
 """The release's version, which setup.py reads too."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"

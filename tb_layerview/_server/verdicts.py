@@ -19,6 +19,8 @@ T = TypeVar("T")
 _CHEAP_SECONDS = 0.05
 _REST = 250
 """A dearer verdict is kept for this many times as long as it took."""
+_GROWTH = 1.25
+"""But only until the run is so many times as long, as while its log is loading."""
 _MOST_RUNS = 1024
 
 
@@ -28,6 +30,7 @@ class _Verdict(Generic[T]):
     log: weakref.ref[RunLog]
     events: tuple[object, ...]
     last_step: int
+    snapshots: int
     rests_until: float
     frames: dict[int | None, Frame] = field(default_factory=dict)
 
@@ -51,22 +54,27 @@ class Verdicts(Generic[T]):
 
     def _of(self, log: RunLog, *, may_rest: bool) -> _Verdict[T]:
         with self._lock:
-            known, events = self._known.get(log.name), _events(log)
+            known = self._known.get(log.name)
             if known and known.log() is log:
                 return known
-            if known and may_rest and known.events == events and time.monotonic() < known.rests_until:
+            if known and may_rest and _rests(known, log):
                 return known
             began = time.thread_time()
             value = self._judge(log)
             took = time.thread_time() - began
             rest = 0 if took < _CHEAP_SECONDS or log.closed else _REST * took
-            known = _Verdict(value, weakref.ref(log), events, log.last_step, time.monotonic() + rest)
+            sizes = log.last_step, len(log.snapshot_steps)
+            known = _Verdict(value, weakref.ref(log), _events(log), *sizes, time.monotonic() + rest)
             self._known.put(log.name, known, 1)
             return known
 
 
+def _rests(known: _Verdict[T], log: RunLog) -> bool:
+    grown = log.last_step > _GROWTH * known.last_step or len(log.snapshot_steps) > _GROWTH * known.snapshots
+    return not grown and known.events == _events(log) and time.monotonic() < known.rests_until
+
+
 def _events(log: RunLog) -> tuple[object, ...]:
-    """What ends a rest: a resume, a NaN, a spike, the end, and twice the data, as while a log is loading."""
-    sizes = (log.last_step.bit_length(), len(log.snapshot_steps).bit_length(), len(log.series_keys))
+    """What ends a rest at once: a resume, the end, a NaN, a spike and a new series."""
     marks = (len(log.marks_of(NonFinite)), len(log.marks_of(Spike)))
-    return *(part.lineage for part in log.parts), log.closed, *marks, *sizes
+    return *(part.lineage for part in log.parts), log.closed, *marks, len(log.series_keys)

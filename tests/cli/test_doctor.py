@@ -106,7 +106,7 @@ def test_a_plugin_in_another_environment_than_tensorboard_is_found_out(doctor, e
     status, text = doctor()
     assert (status, text.count("PROBLEM")) == (1, 1)
     assert "not registered in the environment" in text
-    assert f"'{home}/bin/python' -m pip install tb-layerview==" in text
+    assert f"'{home}/bin/python' -m pip install {Path(lv.__file__).parents[1].as_uri()}" in text
 
 
 def test_versions_that_do_not_match_are_named(doctor, environment):

@@ -119,7 +119,9 @@ def test_it_installs_and_records_with_or_without_a_compiler(
     run(scripts / "python", "-c", RECORD, cwd=tmp_path)
 
     assert lv.read_run(tmp_path / "run").histograms("w").max.tolist() == [99_999]
-    assert f"Histograms are taken by {method}" in run(scripts / "tb-layerview", "doctor", cwd=tmp_path)
+    said = run(scripts / "tb-layerview", "doctor", cwd=tmp_path)
+    assert f"Histograms are taken by {method}" in said
+    assert (f"--no-cache-dir {forms['sdist'].as_uri()}" in said) == (method == "NumPy")
 
 
 def test_without_a_framework_the_demo_says_what_to_install(tmp_path, scripts):

@@ -55,10 +55,10 @@ def test_ten_viewers_cause_one_judging(run):
 
 
 def test_a_dear_verdict_rests_and_says_how_far_it_goes(run):
-    run.verdicts.lately(run.at(64))
+    run.verdicts.lately(run.at(63))
     log = run.at(65)
 
-    assert run.verdicts.lately(log) == (64, 64)
+    assert run.verdicts.lately(log) == (63, 63)
     run.now += 250
     assert run.verdicts.lately(log) == (65, None)
 
@@ -71,7 +71,7 @@ def test_a_cheap_verdict_and_the_public_route_never_rest(run):
     assert run.verdicts.lately(run.at(66)) == (66, None)
 
 
-@pytest.mark.parametrize("event", ["nan", "spike", "end", "resume", "doubling"])
+@pytest.mark.parametrize("event", ["nan", "spike", "end", "resume", "growth"])
 def test_an_event_ends_the_rest(run, event):
     run.verdicts.lately(run.at(64))
     if event == "nan":
@@ -81,7 +81,7 @@ def test_an_event_ends_the_rest(run, event):
     if event == "resume":
         run.recorder.close()
         run.recorder = lv.Recorder(run.directory, resume="always").__enter__()
-    step = 128 if event == "doubling" else 65
+    step = 81 if event == "growth" else 65
     run.at(step)
     if event == "end":
         run.recorder.close()
