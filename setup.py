@@ -79,6 +79,7 @@ setup(
         "werkzeug>=2.2",
         "numpy>=1.26",
         "google-crc32c>=1.5",
+        "orjson>=3.9",
         "pillow",
         "charset-normalizer>=3.4",
     ],

@@ -131,10 +131,11 @@ def of_report(whole, old):
 
 
 def of_export(whole, tenth, old):
-    for what in ("scalars", "histograms"):
+    # The first release takes over ten minutes for the histograms of the whole log.
+    for what, both in {"scalars": whole, "histograms": tenth}.items():
         options = ("--what", what, "--out", old / "table.csv")
-        theirs, ours = (measured("export", tenth, *options, **where)[0] for where in ({"source": old}, {}))
-        report(f"export of {what}, a tenth of the log", f"{ours:.1f} s; {FIRST_RELEASE} {theirs:.1f} s")
+        theirs, ours = (measured("export", both, *options, **where)[0] for where in ({"source": old}, {}))
+        report(f"export of {what}, {both.name}", f"{ours:.1f} s; {FIRST_RELEASE} {theirs:.1f} s")
         report(f"export of {what}", "{:.1f} s, {:,.0f} MB".format(*measured("export", whole, *options)))
         yield f"export of {what}", f"{theirs / ours:.1f} times as fast as {FIRST_RELEASE}", "5 times"
 

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import argparse
 import csv
-import hashlib
 import io
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import orjson
 from numpy.typing import NDArray
 
 from tb_layerview._cli import logdir
 from tb_layerview._cli.terminal import printable
 from tb_layerview._core.errors import unknown_name
-from tb_layerview._runs.cache import Cache
 from tb_layerview._runs.run import log_of
 from tb_layerview._runs.tables import TABLES, Stretch
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 _END = "\r\n"
-_CLOCK_BYTES = 64 * 2**20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,42 +37,36 @@ def run(args: argparse.Namespace) -> int:
             raise unknown_name("run", args.run, runs)
         runs = {args.run: runs[args.run]}
     layout, count = TABLES[args.what], 0
-    clocks: Cache[str] = Cache(_CLOCK_BYTES)
     with open(args.out, "w", newline="", encoding="utf-8", errors="backslashreplace") as file:
         file.write(_quoted([*layout.texts, *layout.numbers]) + _END)
         for each in runs.values():
             for stretch in layout.stretches(log_of(each)):
-                file.write(_lines(stretch, clocks))
+                file.write(_lines(stretch))
                 count += len(stretch.numbers[0])
     print(f"Wrote {count:,} rows of {args.what} to {printable(args.out)}.")
     return 0
 
 
-def _lines(stretch: Stretch, clocks: Cache[str]) -> str:
-    """Spelling numbers is most of the work. Series that were logged together share steps and times."""
-    steps, times, *rest = stretch.numbers
-    key = hashlib.sha1(steps.tobytes() + times.tobytes(), usedforsecurity=False).digest()
-    clock = clocks.get(key)
-    if clock is None:
-        clock = "\n".join(map(",".join, zip(_cells(steps), _cells(times), strict=True)))
-        clocks.put(key, clock, len(clock))
+def _lines(stretch: Stretch) -> str:
     start = _quoted(map(_as_text, stretch.texts)) + ","
-    rows = zip(clock.split("\n"), *map(_cells, rest), strict=True)
-    return start + (_END + start).join(map(",".join, rows)) + _END
+    alike = (_rows(list(own)) for _, own in itertools.groupby(stretch.numbers, lambda column: column.dtype))
+    return start + (_END + start).join(map(",".join, zip(*alike, strict=True))) + _END
 
 
-def _cells(column: NDArray[Any]) -> list[str]:
-    numbers, lacking = np.ma.getdata(column), np.ma.getmaskarray(column)
-    if lacking.all():
-        return [""] * len(column)
-    if not lacking.any() and np.isfinite(numbers[0]) and (numbers == numbers[0]).all():
-        return [repr(numbers[0].item())] * len(column)
-    cells = list(map(repr, numbers.tolist()))
-    # A spreadsheet takes "-inf" for a formula. This is a number too large for any parser's float.
-    for text, where in (("-1e999", numbers == -np.inf), ("", lacking)):
-        for i in np.flatnonzero(where).tolist():
-            cells[i] = text
-    return cells
+def _rows(columns: list[NDArray[Any]]) -> list[str]:
+    """Spelling numbers is most of the work. orjson gives the digits of `repr`, many times as fast."""
+    table = np.column_stack([np.ma.filled(column, np.nan) for column in columns])
+    text = orjson.dumps(table, option=orjson.OPT_SERIALIZE_NUMPY)[2:-2].decode()
+    if np.isfinite(table).all():
+        return text.split("],[")
+    rows = text.replace("null", "").split("],[")
+    lacking = np.column_stack([np.ma.getmaskarray(column) for column in columns])
+    for i, place in np.argwhere(~np.isfinite(table) & ~lacking).tolist():
+        cells = rows[i].split(",")
+        # A spreadsheet takes "-inf" for a formula. This is a number too large for any parser's float.
+        cells[place] = "-1e999" if table[i, place] < 0 else repr(table[i, place].item())
+        rows[i] = ",".join(cells)
+    return rows
 
 
 def _quoted(texts: Iterable[str]) -> str:

@@ -145,7 +145,7 @@ def decode(data: bytes) -> Shard:
 
 def _knots(anchors: NDArray[np.float64], rises: NDArray[Any]) -> NDArray[np.float64]:
     """Along the last axis. The extremes are not in a shard, so their neighbours stand in for them."""
-    share = np.cumsum(rises[..., :-1], axis=-1) / _LEVELS
+    share = np.cumsum(rises[..., :-1].astype(np.float64), axis=-1) / _LEVELS
     inner = anchors[..., 2:3] * (1 - share) + anchors[..., 3:4] * share
     return np.concatenate(
         [anchors[..., :1], anchors[..., :3], inner, anchors[..., 3:], anchors[..., -1:]], axis=-1

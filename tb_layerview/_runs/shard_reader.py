@@ -27,12 +27,23 @@ class _Page:
     records: dict[int, bytes]
 
 
+@dataclass(frozen=True, eq=False)
+class _Percentiles:
+    """Of one series, for each of `tables`. `grounds` are the percentiles and the stream's last record."""
+
+    grounds: object
+    tables: NDArray[np.int64]
+    values: NDArray[np.float64]
+
+
 class ShardReader:
     """`listing` is as `Source.tags` gives it, and `numbers` has the number of each series."""
 
     def __init__(self, directory: str, cache: Cache[Any]) -> None:
         self._directory = directory
         self._cache = cache
+        # Not in the cache, which would drop a long run's streams in turn, each before it is needed again.
+        self._waiting: dict[int, _Percentiles] = {}
 
     def distributions(
         self,
@@ -62,20 +73,25 @@ class ShardReader:
         rows: Table,
         percentiles: tuple[int, ...],
     ) -> NDArray[np.float64]:
-        """They are worked out for all series of the stream, which will be asked for next."""
+        """They are worked out for all series of the stream, and each waits until it is asked for."""
         stream = metadata.shard_stream(numbers[key])
         tags = {tag: last for tag, last in listing.items() if metadata.stream_of(tag) == stream}
-        name = (self._directory, stream, percentiles, max(tags.values(), default=-1))
-        if (known := self._cache.get(name)) is None:
+        grounds = percentiles, max(tags.values(), default=-1)
+        found = self._waiting.pop(numbers[key], None)
+        if found is None or found.grounds != grounds:
             records = (
                 record for tag in tags for record in source.read(self._directory, {tag: -1}).get(tag, ())
             )
-            known = _by_table(_decoded(records), np.array(percentiles) / 100)
-            # Few streams are in use at once, so they need not fill the cache.
-            self._cache.put(name, known, 4 * known[1].nbytes)
-        tables, values = known
-        at = tables.searchsorted(rows.origins)
-        own = values[np.where(tables[at] == rows.origins, at, -1), numbers[key] % metadata.SHARD_SIZE]
+            tables, values = _by_table(_decoded(records), np.array(percentiles) / 100)
+            each = {
+                number: _Percentiles(grounds, tables, values[:, number % metadata.SHARD_SIZE].copy())
+                for number in numbers.values()
+                if metadata.shard_stream(number) == stream
+            }
+            found = each.pop(numbers[key])
+            self._waiting.update(each)
+        at = found.tables.searchsorted(rows.origins)
+        own = found.values[np.where(found.tables[at] == rows.origins, at, -1)]
         within: NDArray[np.float64] = np.maximum(np.minimum(own, rows["max"][:, None]), rows["min"][:, None])
         return within
 

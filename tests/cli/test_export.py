@@ -1,4 +1,5 @@
 import csv
+import itertools
 import sys
 
 import numpy as np
@@ -7,6 +8,8 @@ import pytest
 
 import tb_layerview as lv
 from tb_layerview._cli.main import main
+from tb_layerview._events import shards
+from tb_layerview._runs import catalog
 from tests.events.test_format_1 import LOGDIR
 from tests.health.scripted import dead_layer, write
 
@@ -40,6 +43,17 @@ def test_scalars_are_a_row_a_point_and_read_back_exactly(logdir):
     np.testing.assert_array_equal([float(row["value"]) for row in rows[:4]], [-0.1, np.nan, -np.inf, 1 / 3])
 
 
+def test_any_float_reads_back_to_the_bit(tmp_path):
+    values = np.random.default_rng(0).integers(2**64, size=500, dtype=np.uint64).view(np.float64)
+    values = [*values[np.isfinite(values)], 0.0, -0.0, 5e-324, 1e16, 1e-5, np.inf, float(np.float32(0.1))]
+    with lv.Recorder(tmp_path) as recorder:
+        for step, value in enumerate(values):
+            recorder.log_scalars({"x": value}, step=step)
+    rows = export(tmp_path)
+    assert [float(row["value"]).hex() for row in rows] == [float(value).hex() for value in values]
+    assert [row["step"] for row in rows] == [str(step) for step in range(len(values))]
+
+
 def test_histograms_are_a_row_a_tensor_and_step(logdir):
     rows = {row["path"]: row for row in export(logdir, "--what", "histograms", "--run", "b")}
     kernel, gone = rows["dense/kernel"], rows["dense/gone"]
@@ -66,6 +80,17 @@ def test_percentiles_are_those_of_the_reader_for_any_tensor_and_across_a_resume(
     for path, rows in run.to_pandas("histograms").groupby("path"):
         expected = run.histograms(path).quantiles(np.array(levels) / 100)
         np.testing.assert_allclose(rows[[f"p{level}" for level in levels]], expected, rtol=1e-12, atol=1e-12)
+
+
+def test_each_record_of_bins_is_decoded_once_however_small_the_cache(tmp_path, monkeypatch):
+    with lv.Recorder(tmp_path) as recorder:
+        for step, kind in itertools.product((1, 2), ("weights", "gradients")):
+            recorder.log_tensors({f"w{i}": [step, i] for i in range(50)}, kind=kind, step=step)
+    decode, decoded = shards.decode, []
+    monkeypatch.setattr(shards, "decode", lambda data: decoded.append(data) or decode(data))
+    monkeypatch.setattr(catalog, "SHARD_CACHE_BYTES", 1)
+    assert len(export(tmp_path, "--what", "histograms")) == 200
+    assert len(decoded) == 4
 
 
 def test_layers_are_a_row_a_layer_and_snapshot_with_the_readers_statistics(tmp_path):
