@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import itertools
 import json
+import logging
 import tempfile
 import time
 import urllib.parse
@@ -207,6 +208,7 @@ def main():
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--keep", type=Path, help="a directory that keeps the widest logs for the next run")
     arguments = parser.parse_args()
+    logging.getLogger("tb_layerview").setLevel(logging.ERROR)  # Findings on made-up logs mean nothing.
     with tempfile.TemporaryDirectory() as scratch, chromium() as browser:
         root = (arguments.keep or Path(scratch)).resolve()
         root.mkdir(parents=True, exist_ok=True)

@@ -9,6 +9,7 @@ The log has 1,500 series by 2,000 snapshots, and a million steps of five metrics
 import argparse
 import contextlib
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -134,7 +135,10 @@ def of_export(whole, tenth, old):
     # The first release takes over ten minutes for the histograms of the whole log.
     for what, both in {"scalars": whole, "histograms": tenth}.items():
         options = ("--what", what, "--out", old / "table.csv")
-        theirs, ours = (measured("export", both, *options, **where)[0] for where in ({"source": old}, {}))
+        theirs, ours = (
+            measured("export", both, *options, source=old)[0],
+            measured("export", both, *options)[0],
+        )
         report(f"export of {what}, {both.name}", f"{ours:.1f} s; {FIRST_RELEASE} {theirs:.1f} s")
         report(f"export of {what}", "{:.1f} s, {:,.0f} MB".format(*measured("export", whole, *options)))
         yield f"export of {what}", f"{theirs / ours:.1f} times as fast as {FIRST_RELEASE}", "5 times"
@@ -156,6 +160,7 @@ def main():
     parser.add_argument("--only", choices=("tab", "report", "export"))
     parser.add_argument("--keep", type=Path, help="a directory that keeps the logs for the next run")
     arguments = parser.parse_args()
+    logging.getLogger("tb_layerview").setLevel(logging.ERROR)  # Findings on made-up logs mean nothing.
     series, snapshots, refreshes = (120, 40, 2) if arguments.quick else (1500, 2000, 60)
     with tempfile.TemporaryDirectory() as scratch:
         root = (arguments.keep or Path(scratch)).resolve()

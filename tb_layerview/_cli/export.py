@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import csv
 import io
-import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,7 +19,7 @@ from tb_layerview._runs.run import log_of
 from tb_layerview._runs.tables import TABLES, Stretch
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
-_END = "\r\n"
+_END = b"\r\n"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
             raise unknown_name("run", args.run, runs)
         runs = {args.run: runs[args.run]}
     layout, count = TABLES[args.what], 0
-    with open(args.out, "w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+    with open(args.out, "wb") as file:
         file.write(_quoted([*layout.texts, *layout.numbers]) + _END)
         for each in runs.values():
             for stretch in layout.stretches(log_of(each)):
@@ -47,31 +46,43 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _lines(stretch: Stretch) -> str:
-    start = _quoted(map(_as_text, stretch.texts)) + ","
-    alike = (_rows(list(own)) for _, own in itertools.groupby(stretch.numbers, lambda column: column.dtype))
-    return start + (_END + start).join(map(",".join, zip(*alike, strict=True))) + _END
+def _lines(stretch: Stretch) -> bytes:
+    start = _quoted(map(_as_text, stretch.texts)) + b","
+    return start + _numbers(stretch.numbers).replace(b"\n", _END + start) + _END
 
 
-def _rows(columns: list[NDArray[Any]]) -> list[str]:
-    """Spelling numbers is most of the work. orjson gives the digits of `repr`, many times as fast."""
-    table = np.column_stack([np.ma.filled(column, np.nan) for column in columns])
-    text = orjson.dumps(table, option=orjson.OPT_SERIALIZE_NUMPY)[2:-2].decode()
-    if np.isfinite(table).all():
-        return text.split("],[")
-    rows = text.replace("null", "").split("],[")
+def _numbers(columns: list[NDArray[Any]]) -> bytes:
+    """A line for each row. Spelling numbers is most of the work, so orjson does it for all cells at once.
+
+    Its list is then edited in place. NUL marks what is to go, and "M" stands for minus infinity.
+    """
+    table = np.column_stack([np.ma.filled(column, np.nan) for column in columns]).astype(np.float64)
     lacking = np.column_stack([np.ma.getmaskarray(column) for column in columns])
-    for i, place in np.argwhere(~np.isfinite(table) & ~lacking).tolist():
-        cells = rows[i].split(",")
-        # A spreadsheet takes "-inf" for a formula. This is a number too large for any parser's float.
-        cells[place] = "-1e999" if table[i, place] < 0 else repr(table[i, place].item())
-        rows[i] = ",".join(cells)
-    return rows
+    spelled = bytearray(orjson.dumps(table.ravel(), option=orjson.OPT_SERIALIZE_NUMPY))
+    text = np.frombuffer(spelled, np.uint8)
+    ends = np.append(np.flatnonzero(text == ord(",")), len(text) - 1).reshape(table.shape)
+
+    def overwrite(cell_ends: NDArray[np.intp], tail: bytes) -> None:
+        text[cell_ends[:, None] + np.arange(-len(tail), 0)] = list(tail)
+
+    whole = ends[:, [column.dtype.kind == "i" for column in columns]]
+    overwrite(whole[text[whole - 2] == ord(".")], b"\0\0")
+    # JSON has "null" for each of these.
+    for word, where in (
+        (b"nan", np.isnan(table)),
+        (b"inf", table == np.inf),
+        (b"M", table == -np.inf),
+        (b"", lacking),
+    ):
+        overwrite(ends[where], word.ljust(4, b"\0"))
+    text[ends[:, -1]] = ord("\n")
+    # A spreadsheet takes "-inf" for a formula. This is a number too large for any parser's float.
+    return bytes(spelled[1:-1]).translate(None, b"\0").replace(b"M", b"-1e999")
 
 
-def _quoted(texts: Iterable[str]) -> str:
+def _quoted(texts: Iterable[str]) -> bytes:
     csv.writer(line := io.StringIO()).writerow(texts)
-    return line.getvalue().removesuffix(_END)
+    return line.getvalue().encode(errors="backslashreplace").removesuffix(_END)
 
 
 def _as_text(name: str) -> str:
