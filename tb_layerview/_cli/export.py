@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    runs = logdir.runs_in(args.logdir)
+    runs = logdir.runs_in(args.logdir, histograms=args.what != "scalars")
     if args.run is not None:
         if runs.get(args.run) is None:
             raise unknown_name("run", args.run, runs)

@@ -33,9 +33,10 @@ class _Index:
 class FileSource:
     """Each directory is scanned once, when it is first needed."""
 
-    def __init__(self, root: Location, below: str = ".") -> None:
-        """Only the directories under `below` are listed."""
+    def __init__(self, root: Location, below: str = ".", *, histograms: bool = True) -> None:
+        """Only the directories under `below` are listed. Without `histograms`, ours are passed over."""
         self.root = root
+        self._histograms = histograms
         self.files: dict[str, list[str]] = {}
         for directory, names in (root / below).walk():
             if found := list(filter(is_event_file, names)):
@@ -68,12 +69,12 @@ class FileSource:
         if directory not in self._indexes:
             index = _Index()
             for name in self.files.get(directory, ()):
-                _scan(self.root / directory / name, index)
+                _scan(self.root / directory / name, index, self._histograms)
             self._indexes[directory] = index
         return self._indexes[directory]
 
 
-def _scan(location: Location, index: _Index) -> None:
+def _scan(location: Location, index: _Index, histograms: bool) -> None:
     for item in (scan := Scan(location)):
         record = records.parse(item.data)
         if record is None:
@@ -81,9 +82,11 @@ def _scan(location: Location, index: _Index) -> None:
         if record.tag == metadata.CLAIM_TAG:
             index.suffix = metadata.label_in(record.tag, record.content)
         stream = metadata.stream_of(record.tag)
-        lazy = location.appendable and (metadata.is_shard(stream) or stream == metadata.STATISTICS)
-        place = _Place(location, item.offset, len(item.data))
-        index.entries[record.tag][record.number] = place if lazy else record.data
+        if not (metadata.is_shard(stream) or stream == metadata.STATISTICS):
+            index.entries[record.tag][record.number] = record.data
+        elif histograms:
+            place = _Place(location, item.offset, len(item.data))
+            index.entries[record.tag][record.number] = place if location.appendable else record.data
     if scan.fault:
         index.notes.append(Note(f"{location.name} {scan.fault}."))
 

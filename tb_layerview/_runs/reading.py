@@ -37,7 +37,11 @@ def read_run(log_dir: str | os.PathLike[str], superseded: bool = False) -> Run:
 
 def read_runs(logdir: str | os.PathLike[str]) -> dict[str, Run]:
     """Every run below `logdir`, by name."""
-    catalog = Catalog(FileSource(_existing(logdir, "logdir")))
+    return runs_below(logdir, histograms=True)
+
+
+def runs_below(logdir: str | os.PathLike[str], *, histograms: bool) -> dict[str, Run]:
+    catalog = Catalog(FileSource(_existing(logdir, "logdir"), histograms=histograms))
     places = catalog.places()
     runs = _Runs({name: Run(catalog.log(name, places)) for name in places})
     runs.former = {name: Run(catalog.log(name, places)) for name in catalog.former}

@@ -10,7 +10,7 @@ import tb_layerview as lv
 from tb_layerview._cli.export import _numbers
 from tb_layerview._cli.main import main
 from tb_layerview._core.limits import MAX_STEP
-from tb_layerview._events import shards
+from tb_layerview._events import shards, statistics
 from tb_layerview._runs import catalog
 from tests.events.test_format_1 import LOGDIR
 from tests.health.scripted import dead_layer, write
@@ -43,6 +43,21 @@ def test_scalars_are_a_row_a_point_and_read_back_exactly(logdir):
         "3",
     ]
     np.testing.assert_array_equal([float(row["value"]) for row in rows[:4]], [-0.1, np.nan, -np.inf, 1 / 3])
+
+
+def test_scalars_are_exported_without_decoding_a_snapshot(logdir, monkeypatch):
+    decoded, decode = [], statistics.decode
+    monkeypatch.setattr(statistics, "decode", lambda data: decoded.append(data) or decode(data))
+    assert len(export(logdir)) == 8
+    assert not decoded
+    export(logdir, "--what", "layers")
+    assert decoded
+
+
+def test_a_run_of_histograms_alone_has_an_empty_table_of_scalars(tmp_path):
+    with lv.Recorder(tmp_path) as recorder:
+        recorder.log_tensors({"dense": {"kernel": np.arange(9.0)}}, step=3)
+    assert export(tmp_path) == []
 
 
 def test_any_float_reads_back_to_the_bit(tmp_path):
