@@ -131,16 +131,21 @@ def of_report(whole, old):
     yield "report", "{:.1f} s, {:,.0f} MB".format(*rounds[1]), "10 s, 500 MB"
 
 
+def exported(logdir, what, beside, **source):
+    """To a new file each time, since overwriting one waits until the disk has its old bytes."""
+    with tempfile.TemporaryDirectory(dir=beside) as scratch:
+        return measured("export", logdir, "--what", what, "--out", Path(scratch, "table.csv"), **source)
+
+
 def of_export(whole, tenth, old):
-    # The first release takes over ten minutes for the histograms of the whole log.
+    # The first release takes many minutes for the histograms of the whole log.
     for what, both in {"scalars": whole, "histograms": tenth}.items():
-        options = ("--what", what, "--out", old / "table.csv")
-        theirs, ours = (
-            measured("export", both, *options, source=old)[0],
-            measured("export", both, *options)[0],
-        )
-        report(f"export of {what}, {both.name}", f"{ours:.1f} s; {FIRST_RELEASE} {theirs:.1f} s")
-        report(f"export of {what}", "{:.1f} s, {:,.0f} MB".format(*measured("export", whole, *options)))
+        rounds = [(exported(both, what, old, source=old)[0], exported(both, what, old)[0]) for _ in range(3)]
+        rounds.sort(key=lambda pair: pair[0] / pair[1])
+        for theirs, ours in rounds:
+            report(f"export of {what}, {both.name}", f"{ours:.1f} s; {FIRST_RELEASE} {theirs:.1f} s")
+        report(f"export of {what}", "{:.1f} s, {:,.0f} MB".format(*exported(whole, what, old)))
+        theirs, ours = rounds[1]
         yield f"export of {what}", f"{theirs / ours:.1f} times as fast as {FIRST_RELEASE}", "5 times"
 
 
