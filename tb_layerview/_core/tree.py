@@ -29,6 +29,8 @@ class Node:
     """For unusual weights: "state" (moving statistics and the like), "quantized" or "lora"."""
     same_as: str | None = None
     """The path under which a shared layer or tied weight is recorded."""
+    label: str | None = None
+    """The name of a layer's first output, such as "logits", which is recorded under the layer's own path."""
 
 
 def complete(declared: Iterable[Node], recorded: Mapping[str, Node]) -> list[Node]:
