@@ -17,6 +17,7 @@ from tb_layerview._cli import installation
 from tb_layerview._cli.installation import Installation
 from tb_layerview._cli.terminal import printable
 from tb_layerview._core.errors import FormatError
+from tb_layerview._core.secrets import scrubbed
 from tb_layerview._core.version import VERSION
 from tb_layerview._events import metadata, payload, records
 from tb_layerview._events.files import is_event_file
@@ -41,9 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     problems = 0
     for verdict, finding, remedy in _examine(None if args.logdir is None else locate(args.logdir, "LOGDIR")):
-        print(f"{verdict:<8}{printable(finding)}", flush=True)
+        print(f"{verdict:<8}{printable(scrubbed(finding))}", flush=True)
         if remedy:
-            print(f"{'':<8}{printable(remedy)}")
+            print(f"{'':<8}{printable(scrubbed(remedy))}")
         problems += verdict == PROBLEM
     print(f"\n{problems or 'No'} problem{'' if problems == 1 else 's'} found.")
     return int(problems > 0)

@@ -12,6 +12,7 @@ from types import ModuleType
 from tb_layerview._cli import demo, doctor, export, report
 from tb_layerview._cli.terminal import printable
 from tb_layerview._core.errors import LayerViewError
+from tb_layerview._core.secrets import scrubbed
 from tb_layerview._core.version import VERSION
 
 COMMANDS: dict[str, ModuleType] = {
@@ -39,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _SIGPIPE
     except (LayerViewError, OSError) as error:
-        print(f"tb-layerview {args.command}: {printable(str(error))}", file=sys.stderr)
+        print(f"tb-layerview {args.command}: {printable(scrubbed(str(error)))}", file=sys.stderr)
         return WRONG_INPUT
     return status
 

@@ -8,6 +8,7 @@ import sys
 import warnings
 
 from tb_layerview._core.errors import LayerViewWarning
+from tb_layerview._core.secrets import scrubbed
 
 LOGGER = logging.getLogger("tb_layerview")
 
@@ -30,13 +31,13 @@ if LOGGER.level == logging.NOTSET:
 def log(message: str, level: int = logging.INFO) -> None:
     """Names in the message are the user's text, and must not steer a terminal."""
     with _stream_may_fail():
-        LOGGER.log(level, "%s", "".join(c if c.isprintable() else repr(c)[1:-1] for c in message))
+        LOGGER.log(level, "%s", "".join(c if c.isprintable() else repr(c)[1:-1] for c in scrubbed(message)))
 
 
 def warn(message: str, stacklevel: int = 1) -> None:
     """Raises only where the user has made warnings errors."""
     with _stream_may_fail():
-        warnings.warn(f"tb-layerview: {message}", LayerViewWarning, stacklevel=stacklevel + 1)
+        warnings.warn(f"tb-layerview: {scrubbed(message)}", LayerViewWarning, stacklevel=stacklevel + 1)
 
 
 def _stream_may_fail() -> contextlib.AbstractContextManager[None]:

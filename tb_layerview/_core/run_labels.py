@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from tb_layerview._core import paths
+from tb_layerview._core.secrets import scrubbed
 
 TRIAL = "trial"
 """The setting that names a run's trial in a hyperparameter search."""
@@ -15,13 +16,13 @@ _STOCK = re.compile(r" \(stock\)( \(\d+\))?$")
 
 def labels(names: Iterable[str], logdir: str, trials: Mapping[str, object]) -> dict[str, str]:
     """A different one for each name. A run at the root has the logdir's folder, and a trial is named."""
-    folder = os.path.basename(os.path.abspath(os.path.expanduser(logdir))) if logdir else ""
+    folder = os.path.basename(os.path.abspath(os.path.expanduser(scrubbed(logdir)))) if logdir else ""
     found: dict[str, str] = {}
     taken: set[str] = set()
     for name in names:
         label = (folder or ".") + name[1:] if re.fullmatch(r"\.( \(.*\))?", name) else name
         if (trial := trials.get(name)) is not None and not re.search(f"[-_/]{re.escape(str(trial))}$", name):
-            label = re.sub(r" \(\d+\)$", "", label) + f" · trial {trial}"
+            label = re.sub(r" \(\d+\)$", "", label) + f" · trial {scrubbed(str(trial))}"
         taken.add(found.setdefault(name, paths.unique(label, taken)))
     return found
 

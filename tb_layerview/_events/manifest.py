@@ -8,6 +8,7 @@ from typing import Any
 
 from tb_layerview._core import limits
 from tb_layerview._core.scalar_roles import ScalarRole
+from tb_layerview._core.secrets import without_secrets
 from tb_layerview._core.series import SeriesKey
 from tb_layerview._core.tree import Node
 from tb_layerview._events import payload, typed
@@ -62,7 +63,7 @@ def decode(data: bytes) -> Manifest:
     with payload.decoding():
         manifest = Manifest(
             header.get("start"),
-            dict(header.get("config", {})),
+            without_secrets(dict(header.get("config", {}))),  # Earlier releases stored them.
             dict(header.get("versions", {})),
             tuple(typed.from_json(Node, node) for node in header.get("nodes", ())),
             header.get("first_series", 0),

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tb_layerview._core import marks, observations
 from tb_layerview._core.errors import FormatError
+from tb_layerview._core.secrets import scrubbed
 from tb_layerview._events import payload, typed
 
 # These names are stored, so they must outlive any renaming of the classes.
@@ -36,7 +39,7 @@ _NAMES = {cls: name for name, cls in _TYPES.items()}
 
 
 def encode(mark: marks.Mark) -> bytes:
-    return payload.pack({"type": _NAMES[type(mark)], **typed.to_json(mark)})
+    return payload.pack({"type": _NAMES[type(mark)], **typed.to_json(_scrubbed(mark))})
 
 
 def decode(data: bytes) -> marks.Mark:
@@ -55,4 +58,11 @@ def decode(data: bytes) -> marks.Mark:
         elif isinstance(mark, observations.Loss):
             payload.require(mark.output_range is None or len(mark.output_range) == 2)
             payload.require(mark.target_range is None or len(mark.target_range) == 4)
-        return mark
+        return _scrubbed(mark)
+
+
+def _scrubbed(mark: marks.Mark) -> marks.Mark:
+    """Its text may quote an exception or a URL."""
+    if isinstance(mark, (marks.Note, marks.Missing, marks.Gap)):
+        return replace(mark, reason=scrubbed(mark.reason))
+    return replace(mark, text=scrubbed(mark.text)) if isinstance(mark, marks.Label) else mark

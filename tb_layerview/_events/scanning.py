@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tb_layerview._core.secrets import scrubbed
 from tb_layerview._events import framing
 from tb_layerview._events.storage import Location
 
@@ -33,5 +34,5 @@ class Scan:
     def fault(self) -> str | None:
         """To follow the file's name."""
         if self.error:
-            return f"cannot be read: {self.error.strerror or self.error}"
+            return f"cannot be read: {scrubbed(str(self.error.strerror or self.error))}"
         return framing.describe(self.sound, self.damage)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tb_layerview._core.errors import NoRunError
+from tb_layerview._core.secrets import scrubbed
 from tb_layerview._events.storage import Location, locate
 from tb_layerview._runs.catalog import Catalog
 from tb_layerview._runs.file_source import FileSource
@@ -30,9 +31,9 @@ def read_run(log_dir: str | os.PathLike[str], superseded: bool = False) -> Run:
     if not here:
         below = ", ".join(map(repr, list(places)[:5]))
         hint = f" Runs below it: {below}; read_runs returns them all." if below else ""
-        raise NoRunError(f"No run was written with the log_dir {str(root)!r}.{hint}")
+        raise NoRunError(f"No run was written with the log_dir {scrubbed(str(root))!r}.{hint}")
     parts = catalog.log(here[-1], places).parts
-    return Run(RunLog(root.name + here[-1].removeprefix("."), parts, superseded=superseded))
+    return Run(RunLog(scrubbed(root.name) + here[-1].removeprefix("."), parts, superseded=superseded))
 
 
 def read_runs(logdir: str | os.PathLike[str]) -> dict[str, Run]:
@@ -65,5 +66,5 @@ def _existing(where: object, argument: str) -> Location:
     for finish in before_reading:
         finish()
     if not root.is_directory():
-        raise NoRunError(f"The {argument} {str(root)!r} does not exist or is not a directory.")
+        raise NoRunError(f"The {argument} {scrubbed(str(root))!r} does not exist or is not a directory.")
     return root

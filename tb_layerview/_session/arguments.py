@@ -13,6 +13,7 @@ import numpy as np
 
 from tb_layerview._core import limits
 from tb_layerview._core.errors import ArgumentError, ArgumentTypeError
+from tb_layerview._core.secrets import without_secrets
 from tb_layerview._measuring.adapter import Held, OnDevice
 from tb_layerview._measuring.dispatch import adapter_for, adapter_of, unwrap
 
@@ -50,7 +51,7 @@ def check_flag(value: object, argument: str) -> bool:
 
 
 def check_config(config: Any) -> dict[str, Any]:
-    """Settings as plain JSON. A value that JSON cannot hold is kept as its text."""
+    """Settings as plain JSON, without secrets. A value that JSON cannot hold is kept as its text."""
     if dataclasses.is_dataclass(config) and not isinstance(config, type):
         config = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
     elif type(config).__name__ in ("Namespace", "SimpleNamespace"):
@@ -62,7 +63,7 @@ def check_config(config: Any) -> dict[str, Any]:
     settings = {str(name): plain(value) for name, value in (config or {}).items()}
     if (size := len(json.dumps(settings))) > limits.MAX_CONFIG_BYTES:
         raise ArgumentError(f"config takes {size:,} bytes as JSON; the limit is {limits.MAX_CONFIG_BYTES:,}.")
-    return settings
+    return without_secrets(settings)
 
 
 def plain(value: Any, depth: int = 8) -> Any:

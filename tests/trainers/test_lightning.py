@@ -57,7 +57,7 @@ def test_all_that_is_logged_is_what_a_logger_gets(tmp_path, has_logger):
     )
     assert points(run, "train_acc") == points(run, "acc")
     assert [mark.step for mark in log_of(run).marks_of(marks.EpochEnd)] == [5, 10]
-    assert (run.config["width"], run.config["rate"]) == (8, 0.1) and "api_key" not in run.config
+    assert (run.config["width"], run.config["rate"]) == (8, 0.1) and run.config["api_key"] == "[removed]"
     assert run.notes == []
 
 
