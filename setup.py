@@ -44,6 +44,8 @@ EXTRAS["dev"] = sorted(
         "pytest",
         "pytest-timeout",
         "ruff",
+        "types-cachetools",
+        "types-tabulate",
     }
 )
 
@@ -79,7 +81,9 @@ setup(
         "werkzeug>=2.2",
         "numpy>=1.26",
         "google-crc32c>=1.5",
-        "orjson>=3.9",
+        "cachetools>=5.3",
+        "msgspec>=0.19",
+        "tabulate[widechars]>=0.9",
         "pillow",
         "charset-normalizer>=3.4",
     ],

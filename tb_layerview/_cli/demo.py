@@ -16,8 +16,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from tb_layerview._cli.terminal import printable
 from tb_layerview._core.errors import LayerViewError
+from tb_layerview._core.messages import printable
 
 _BACKENDS = ("tensorflow", "jax", "torch")
 _START_SECONDS = 180

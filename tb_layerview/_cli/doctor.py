@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from tb_layerview._cli import installation
 from tb_layerview._cli.installation import Installation
-from tb_layerview._cli.terminal import printable
 from tb_layerview._core.errors import FormatError
+from tb_layerview._core.messages import printable
 from tb_layerview._core.secrets import scrubbed
 from tb_layerview._core.version import VERSION
 from tb_layerview._events import metadata, payload, records

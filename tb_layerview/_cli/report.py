@@ -10,8 +10,8 @@ from pathlib import Path
 
 from tb_layerview._cli import logdir, text
 from tb_layerview._cli.summary import summarize
-from tb_layerview._cli.terminal import printable
 from tb_layerview._core import run_labels
+from tb_layerview._core.messages import printable
 from tb_layerview._health.diagnosis import diagnose
 from tb_layerview._health.finding import SEVERITIES
 from tb_layerview._runs.run import Run, log_of

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from tb_layerview._core.paths import natural_key
 from tb_layerview._core.series import ScalarKey
 from tb_layerview._health.finding import Finding
-from tb_layerview._runs import derived
+from tb_layerview._runs import derived, digest
 from tb_layerview._runs.log import RunLog
 from tb_layerview._runs.run import Run, log_of
+from tb_layerview._server.frames import plain
 
 LAYER_FIGURES = ("weight_rms", "gradient_norm", "update_ratio", "dead", "saturated")
 
@@ -26,22 +25,21 @@ def summarize(run: Run, findings: Sequence[Finding]) -> dict[str, Any]:
         "last_step": log.last_step,
         "config": run.config,
         "metrics": metrics(log),
-        "findings": [asdict(finding) for finding in findings],
+        "findings": findings,
         "layers": layers(run),
-        "notes": [asdict(note) for note in run.notes],
+        "notes": run.notes,
     }
-    return {name: _strict(value) for name, value in summary.items()}
+    return {name: plain(value) for name, value in summary.items()}
 
 
 def metrics(log: RunLog, keys: Sequence[ScalarKey] | None = None) -> list[dict[str, Any]]:
     """Of these scalars, or else of all but the running views of batch values."""
     if keys is None:
-        order = {name: (not role.is_training_loss, natural_key(name)) for name, role in log.roles.items()}
         known = set(log.scalar_keys)
         keys = [
             key for key in log.scalar_keys if key.view != "running" or key._replace(view="batch") not in known
         ]
-        keys.sort(key=lambda key: order[key.name])
+        keys = digest.by_interest(log, keys)
     found = []
     for key in keys:
         if len(points := log.scalars(key)):
@@ -61,25 +59,14 @@ def metrics(log: RunLog, keys: Sequence[ScalarKey] | None = None) -> list[dict[s
 
 
 def layers(run: Run) -> list[dict[str, Any]]:
-    """Each layer with its figures at the last snapshot that has them."""
-    found = [asdict(layer) for layer in run.layers]
+    """Each layer with its latest figures, and under "steps" the snapshot that each is from."""
+    found = [{**asdict(layer), **dict.fromkeys(LAYER_FIGURES), "steps": {}} for layer in run.layers]
     log = log_of(run)
     ends = [int(log.rows(key).steps[-1]) for key in log.series_keys if key.split == "train"]
     window = min(ends, default=0), log.last_step
     for name in LAYER_FIGURES:
         figures = derived.matrix(log, name, [layer["path"] for layer in found], window=window)
         for row, layer in enumerate(found):
-            values = figures.series(row).values
-            layer[name] = float(values[-1]) if len(values) else None
+            if points := figures.series(row):
+                layer[name], layer["steps"][name] = float(points.values[-1]), int(points.steps[-1])
     return found
-
-
-def _strict(value: Any) -> Any:
-    """JSON has no NaN or Infinity, so they become the strings that TensorBoard uses."""
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_strict(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
-    return value

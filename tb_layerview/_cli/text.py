@@ -7,8 +7,10 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tabulate import tabulate
+
 from tb_layerview._cli import summary
-from tb_layerview._cli.terminal import printable, table
+from tb_layerview._core.messages import printable
 from tb_layerview._health.finding import Finding
 from tb_layerview._health.listing import heading
 from tb_layerview._runs import digest
@@ -33,18 +35,16 @@ def everything(run: Run, label: str, findings: Sequence[Finding]) -> list[str]:
         "Metrics": _metrics(summary.metrics(log)),
         "Sampled parameters, worst first": _parameters(log, None),
         "Most unusual layers": _unusual(log, None),
-        "Layers, at the last snapshot": _layers(summary.layers(run)),
-        "Notes": [line for note in _notes(log) for line in _wrapped(note)],
+        "Layers": _layers(summary.layers(run)),
+        "Notes": [line for note in digest.notes(log) for line in _wrapped(note)],
     }
     return _joined(log, label, _wrapped(", ".join(digest.main_settings(log.config))), sections)
 
 
 def one_screen(run: Run, label: str, findings: Sequence[Finding]) -> list[str]:
-    log, notes = log_of(run), _notes(log_of(run))
+    log, notes = log_of(run), digest.notes(log_of(run))
     keys = digest.main_metrics(log)
-    layers = [
-        layer for layer in summary.layers(run) if any(layer[n] is not None for n in summary.LAYER_FIGURES)
-    ]
+    layers = [layer for layer in summary.layers(run) if layer["steps"]]
     is_small = len(layers) <= _SMALL_MODEL
     sections = {
         "Findings": [],
@@ -52,7 +52,7 @@ def one_screen(run: Run, label: str, findings: Sequence[Finding]) -> list[str]:
         _titled("Sampled parameters, worst first", _UNUSUAL, len(log.chains.names)): _parameters(
             log, _UNUSUAL
         ),
-        "Layers, at the last snapshot": _layers(layers) if is_small else [],
+        "Layers": _layers(layers) if is_small else [],
         f"Most unusual of {len(run.layers):,} layers": (
             [] if is_small else _unusual(log, _UNUSUAL) or ["None stands apart from its peers."]
         ),
@@ -98,8 +98,11 @@ def _finding(finding: Finding, echoes: int) -> Iterator[str]:
 
 def _metrics(metrics: list[dict[str, Any]]) -> list[str]:
     names, numbers = ("name", "split", "view"), ("first", "last", "min", "max")
-    rows = [[*(m[name] for name in names), *(_number(m[name]) for name in numbers)] for m in metrics]
-    return table([[*names, *numbers], *rows], left=len(names)) if rows else []
+    rows = [
+        [*(m[name] for name in names), *(_number(m[name]) for name in numbers), f"{m['step']:,}"]
+        for m in metrics
+    ]
+    return _table([[*names, *numbers, "last step"], *rows], left=len(names)) if rows else []
 
 
 def _parameters(log: RunLog, most: int | None) -> list[str]:
@@ -108,12 +111,12 @@ def _parameters(log: RunLog, most: int | None) -> list[str]:
     rows = [
         [e.name, f"{e.draws:,}", f"{e.r_hat:.3f}", f"{e.ess_bulk:,.0f}", f"{e.ess_tail:,.0f}"] for e in latest
     ]
-    return table([["name", "draws", "R-hat", "bulk ESS", "tail ESS"], *rows[:most]], left=1) if rows else []
+    return _table([["name", "draws", "R-hat", "bulk ESS", "tail ESS"], *rows[:most]], left=1) if rows else []
 
 
 def _unusual(log: RunLog, most: int | None) -> list[str]:
     found = [o for o in oddities(log) if not 1 / _LEAST_FACTOR < o.factor < _LEAST_FACTOR][:most]
-    return table([[oddity.path, _described(oddity)] for oddity in found], left=2)
+    return _table([[oddity.path, _described(oddity)] for oddity in found], left=2)
 
 
 def _described(oddity: Oddity) -> str:
@@ -126,22 +129,27 @@ def _described(oddity: Oddity) -> str:
 
 
 def _layers(layers: list[dict[str, Any]]) -> list[str]:
-    figures = [name for name in summary.LAYER_FIGURES if any(layer[name] is not None for layer in layers)]
+    """The kinds are not always recorded together, so each column has its step, and so has an older cell."""
+    steps = {name: [x["steps"][name] for x in layers if name in x["steps"]] for name in summary.LAYER_FIGURES}
+    newest = {name: max(own) for name, own in steps.items() if own}
+
+    def cell(layer: dict[str, Any], name: str) -> str:
+        text = _number(layer[name], ".0%" if name in ("dead", "saturated") else ".3g")
+        step = layer["steps"].get(name, newest[name])
+        return text if step == newest[name] else f"{text} (step {step:,})"
+
     rows = [
         [
             layer["path"],
             (layer["type"] or "-") + (" (frozen)" if layer["params"] and layer["trainable"] is False else ""),
-            "-" if layer["params"] is None else f"{layer['params']:,}",
-            *(_number(layer[name], ".0%" if name in ("dead", "saturated") else ".3g") for name in figures),
+            _number(layer["params"], ","),
+            *(cell(layer, name) for name in newest),
         ]
         for layer in layers
     ]
-    header = ["layer", "type", "params", *(name.replace("_", " ") for name in figures)]
-    return table([header, *rows], left=2) if rows else []
-
-
-def _notes(log: RunLog) -> list[str]:
-    return [f"{note.path}: {note.reason}" if note.path else note.reason for note in log.notes]
+    header = ["layer", "type", "params", *(name.replace("_", " ") for name in newest)]
+    dates = [["", "", "", *(f"at step {step:,}" for step in newest.values())]] if newest else []
+    return _table([header, *dates, *rows], left=2) if rows else []
 
 
 def _number(value: float | None, style: str = ".4g") -> str:
@@ -156,3 +164,10 @@ def _cut(text: str) -> str:
 def _wrapped(text: str, width: int = _WIDTH - 4) -> list[str]:
     # Paths are never broken, so that they can be searched for.
     return textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False)
+
+
+def _table(rows: Sequence[Sequence[str]], left: int) -> list[str]:
+    """Aligned lines. The first `left` columns are flush left, the rest flush right."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    sides = ["left" if column < left else "right" for column in range(len(rows[0]))] if rows else None
+    return tabulate(cells, tablefmt="plain", colalign=sides, disable_numparse=True).splitlines()

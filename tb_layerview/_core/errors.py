@@ -37,9 +37,6 @@ class FormatError(LayerViewError):
 class UnknownNameError(LayerViewError, KeyError):
     """A run has nothing of that name."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message)
-
     def __str__(self) -> str:
         # KeyError would print the message as a quoted literal.
         return str(self.args[0])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 import sys
 import warnings
 
@@ -11,6 +12,7 @@ from tb_layerview._core.errors import LayerViewWarning
 from tb_layerview._core.secrets import scrubbed
 
 LOGGER = logging.getLogger("tb_layerview")
+_STEERING = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]")
 
 
 class _UntilConfigured(logging.Handler):
@@ -31,13 +33,18 @@ if LOGGER.level == logging.NOTSET:
 def log(message: str, level: int = logging.INFO) -> None:
     """Names in the message are the user's text, and must not steer a terminal."""
     with _stream_may_fail():
-        LOGGER.log(level, "%s", "".join(c if c.isprintable() else repr(c)[1:-1] for c in scrubbed(message)))
+        LOGGER.log(level, "%s", printable(scrubbed(message)))
 
 
 def warn(message: str, stacklevel: int = 1) -> None:
     """Raises only where the user has made warnings errors."""
     with _stream_may_fail():
         warnings.warn(f"tb-layerview: {scrubbed(message)}", LayerViewWarning, stacklevel=stacklevel + 1)
+
+
+def printable(text: str) -> str:
+    """`text` with what would move the cursor, start a line or reorder it spelled as escapes."""
+    return _STEERING.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def _stream_may_fail() -> contextlib.AbstractContextManager[None]:

@@ -61,34 +61,18 @@ def encode(manifest: Manifest) -> bytes:
 def decode(data: bytes) -> Manifest:
     header = payload.unpack(data).header
     with payload.decoding():
-        manifest = Manifest(
-            header.get("start"),
-            without_secrets(dict(header.get("config", {}))),  # Earlier releases stored them.
-            dict(header.get("versions", {})),
-            tuple(typed.from_json(Node, node) for node in header.get("nodes", ())),
-            header.get("first_series", 0),
-            tuple(SeriesKey(*key) for key in header.get("series", ())),
-            {
-                name: typed.from_json(ScalarRole, r)
-                for name, r in dict(header.get("scalar_roles", {})).items()
-            },
-            dict(header.get("peak_scopes", {})),
-            dict(header.get("aliases", {})),
-        )
-        start, first = manifest.start, manifest.first_series
-        payload.require(start is None or (type(start) is int and abs(start) <= limits.MAX_STEP))
-        payload.require(type(first) is int and 0 <= first <= limits.MAX_SERIES - len(manifest.series))
-        payload.require(
-            all(type(n) is int and 0 <= n <= limits.MAX_STEP for n in manifest.peak_scopes.values())
-        )
-        payload.require(all(type(name) is str for pair in manifest.aliases.items() for name in pair))
-        for node in manifest.nodes:
+        nodes = tuple(typed.from_json(Node, node) for node in header.get("nodes", ()))
+        manifest = typed.from_json(Manifest, {**header, "nodes": ()})
+        payload.require(0 <= manifest.first_series <= limits.MAX_SERIES - len(manifest.series))
+        payload.require(all(0 <= number <= limits.MAX_STEP for number in manifest.peak_scopes.values()))
+        for node in nodes:
             _check_path(node.path)
         for key in manifest.series:
             _check_path(key.path)
             limits.check_name(key.split, "split")
             limits.check_name(key.kind, "kind")
-        return manifest
+        # Earlier releases stored secrets.
+        return replace(manifest, nodes=nodes, config=without_secrets(manifest.config))
 
 
 def _check_path(path: str) -> None:

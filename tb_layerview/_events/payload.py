@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import google_crc32c
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -103,6 +104,7 @@ def decoding() -> Iterator[None]:
         RecursionError,
         struct.error,
         zlib.error,
+        msgspec.ValidationError,
     ) as error:
         raise FormatError("it is malformed") from error
 

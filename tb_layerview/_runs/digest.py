@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tb_layerview._core import scalar_roles
@@ -26,6 +27,7 @@ _FIRST_SETTINGS = (
 _ROLES = (scalar_roles.LOSS, scalar_roles.METRIC, scalar_roles.NORM, scalar_roles.RATE, scalar_roles.TIMING)
 _SPEEDS = ("runtime", "_per_second", "flos")
 """A trainer logs these among its metrics."""
+_RESULT = re.compile(r"(^|_)(reward|return|accuracy|acc|score|f1|auc|bleu|perplexity|error|wer)$", re.I)
 
 
 def main_settings(config: Mapping[str, Any]) -> list[str]:
@@ -34,14 +36,27 @@ def main_settings(config: Mapping[str, Any]) -> list[str]:
     return [f"{name}={config[name]}" for name in dict.fromkeys(names)]
 
 
-def main_metrics(log: RunLog) -> list[ScalarKey]:
-    """One view of each scalar in each split: the losses, the other results, and then the rest."""
+def notes(log: RunLog) -> list[str]:
+    return [f"{note.path}: {note.reason}" if note.path else note.reason for note in log.notes]
+
+
+def by_interest(log: RunLog, keys: Iterable[ScalarKey]) -> list[ScalarKey]:
+    """The losses, the results, the other metrics, then norms, rates and timings; constants last."""
     losses = scalar_roles.main_losses(log.roles)
 
     def rank(key: ScalarKey) -> tuple[object, ...]:
         role = scalar_roles.TIMING if key.name.endswith(_SPEEDS) else log.roles[key.name].role
         place = _ROLES.index(role) if role in _ROLES else len(_ROLES)
-        return key.name not in losses, place, natural_key(key.name), log.splits.index(key.split)
+        values, is_main = log.scalars(key).values, key.name in losses
+        constant = not is_main and len(values) > 1 and bool((values == values[0]).all())
+        is_result = _RESULT.search(key.name.rpartition("/")[2])
+        return not is_main, constant, place, not is_result, natural_key(key.name), log.splits.index(key.split)
+
+    return sorted(keys, key=rank)
+
+
+def main_metrics(log: RunLog) -> list[ScalarKey]:
+    """One view of each scalar in each split."""
 
     def preference(key: ScalarKey) -> tuple[bool, bool]:
         # Of a pass over held-out data only the total matters. Of training, the batches show the most.
@@ -51,4 +66,4 @@ def main_metrics(log: RunLog) -> list[ScalarKey]:
     for key in sorted(log.scalar_keys, key=preference):
         if log.scalar_pieces(key):
             chosen.setdefault((key.name, key.split), key)
-    return sorted(chosen.values(), key=rank)
+    return by_interest(log, chosen.values())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import secrets
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -37,6 +38,8 @@ class RunLog:
     def __init__(self, name: str, parts: Sequence[Part], *, superseded: bool = False) -> None:
         self.name = name
         self.parts = tuple(parts)
+        self.revision = secrets.token_hex(6)
+        """Names this state of the run in caches. It is random, so that a restarted server repeats none."""
         self._points: Points = "all" if superseded else "current"
         starts = [MAX_STEP if part.start is None else part.start for part in self.parts[1:]]
         self._cuts = list(itertools.accumulate([MAX_STEP, *starts[::-1]], min))[::-1]

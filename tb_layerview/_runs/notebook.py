@@ -23,16 +23,15 @@ def run_html(log: RunLog, findings: str) -> str:
     """`findings` is HTML."""
     keys = digest.main_metrics(log)
     rows = [_metric(key.name, key.split, log.scalars(key), log.last_step) for key in keys[:_METRICS]]
-    header = f"<tr><th {_LEFT}>metric</th><th {_LEFT}>split</th><th></th><th>first</th><th>last</th></tr>"
-    notes = [f"{note.path}: {note.reason}" if note.path else note.reason for note in log.notes]
+    header = f"<tr><th {_LEFT}>metric</th><th {_LEFT}>split</th><th></th><th>first</th><th>last</th>"
     parts = [
         f"<p><b>Run {escape(log.name)}</b>: {', '.join(_extent(log))}</p>",
         findings,
-        f"<table>{header}{''.join(rows)}</table>" if rows else "",
+        f"<table>{header}<th>last step</th></tr>{''.join(rows)}</table>" if rows else "",
         _folded("More metrics", [f"{key.name} ({key.split})" for key in keys[_METRICS:]]),
         _folded("Sampled parameters", log.chains.names),
         _folded("Settings", digest.main_settings(log.config)),
-        _folded("Notes", notes),
+        _folded("Notes", digest.notes(log)),
     ]
     return f"<div>{''.join(parts)}</div>"
 
@@ -46,7 +45,7 @@ def _extent(log: RunLog) -> list[str]:
 
 def _metric(name: str, split: str, points: Series, last_step: int) -> str:
     texts = f"<td {_LEFT}>{escape(name)}</td><td {_LEFT}>{escape(split)}</td>"
-    ends = f"<td>{points.values[0]:.4g}</td><td>{points.values[-1]:.4g}</td>"
+    ends = f"<td>{points.values[0]:.4g}</td><td>{points.values[-1]:.4g}</td><td>{points.steps[-1]:,}</td>"
     return f"<tr>{texts}<td>{_sparkline(points, last_step)}</td>{ends}</tr>"
 
 

@@ -24,7 +24,6 @@ from tb_layerview._runs.inventory import Inventory
 from tb_layerview._runs.log import RunLog
 from tb_layerview._runs.snapshots import Window
 from tb_layerview._server.outline import structure
-from tb_layerview._server.revisions import revision
 
 CACHE_BYTES = 64 * 2**20
 _ROWS_AT_ONCE = 2**19
@@ -61,7 +60,7 @@ def cells_of(log: RunLog, statistic: str, scope: str = "", split: str = "train")
     key = (log.name, statistic, scope, split)
     scopes, groups, group_of = _scopes(log.inventory, scope)
     known = _cache.get(key)
-    if known is None or known.revision != revision(log):
+    if known is None or known.revision != log.revision:
         first, pieces = _unchanged(known, log)
         if statistic == PEAK:
             pieces.append(_every_step(log, scopes, groups, first))
@@ -69,7 +68,7 @@ def cells_of(log: RunLog, statistic: str, scope: str = "", split: str = "train")
             pieces += [
                 _at_snapshots(log, statistic, scopes, split, group_of, w) for w in _windows(log, first)
             ]
-        known = _Known(_joined(pieces, scopes), revision(log), log.extent, log.nodes, log.series_keys)
+        known = _Known(_joined(pieces, scopes), log.revision, log.extent, log.nodes, log.series_keys)
         _cache.put(
             key, known, 1000 + 100 * len(scopes) + known.cells.steps.nbytes + known.cells.values.nbytes
         )

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
+import threading
+
 import numpy as np
+from cachetools import LRUCache, cached
 from numpy.typing import NDArray
 
 from tb_layerview._core.limits import MAX_STEP
 from tb_layerview._core.series import VIEWS, ScalarKey
-from tb_layerview._runs.cache import Cache
 from tb_layerview._runs.log import RunLog
 from tb_layerview._server import buckets, long_curves, reduction
 from tb_layerview._server.frames import Frame
 from tb_layerview._server.query import Query
-from tb_layerview._server.revisions import revision
 
 MAX_BUCKETS = 1024
 _EVERYTHING = (-MAX_STEP, MAX_STEP)
 _CLOCK_POINTS = 512
-
-_cache: Cache[NDArray[np.float64]] = Cache(64 * 2**20)
 
 
 def scalars(query: Query) -> Frame:
@@ -59,17 +58,18 @@ def clock(query: Query) -> Frame:
     if not longest:
         return Frame(columns={"steps": np.empty(0), "seconds": np.empty(0)})
     kept = np.union1d([0], buckets.split(longest.steps, _EVERYTHING, _CLOCK_POINTS).lasts)
-    seconds = np.maximum.accumulate(longest.wall_times[kept]) - longest.wall_times[0]
-    return Frame(columns={"steps": longest.steps[kept], "seconds": seconds})
+    # A point may have been written long after its step, as the evaluation of a restored model is.
+    times = np.minimum.accumulate(longest.wall_times[kept][::-1])[::-1]
+    return Frame(columns={"steps": longest.steps[kept], "seconds": times - times[0]})
 
 
+@cached(
+    LRUCache(64 * 2**20, lambda values: values.nbytes),
+    key=lambda log, key, percent: (log.revision, key, percent),
+    lock=threading.Lock(),
+)
 def _smoothed(log: RunLog, key: ScalarKey, percent: int) -> NDArray[np.float64]:
-    known = (revision(log), key, percent)
-    values = _cache.get(known)
-    if values is None:
-        values = reduction.smoothed(log.scalars(key).values, percent / 100)
-        _cache.put(known, values, values.nbytes)
-    return values
+    return reduction.smoothed(log.scalars(key).values, percent / 100)
 
 
 def reduce(

@@ -33,7 +33,6 @@ from tb_layerview._server import chains
 from tb_layerview._server.frames import Frame, known_fields, plain
 from tb_layerview._server.pictures import pictured
 from tb_layerview._server.query import Query
-from tb_layerview._server.revisions import revision
 
 _SHOWN = (EpochStart, EpochEnd, Gap, Label, Missing, NonFinite, Skipped, Spike)
 
@@ -58,7 +57,7 @@ def progress(query: Query) -> Frame:
     replaced = [piece for key in log.scalar_keys for piece in log.scalar_pieces(key, "superseded")]
     return Frame(
         {
-            "revision": revision(log),
+            "revision": log.revision,
             "first": min([*firsts, int(log.snapshot_steps.min(initial=log.last_step))]),
             "last": log.last_step,
             "furthest": max([log.last_step, *(int(piece.steps[-1]) for piece in replaced)]),

@@ -37,7 +37,6 @@ from tb_layerview._server import (
 )
 from tb_layerview._server.frames import Frame
 from tb_layerview._server.query import MAX_QUERY_BYTES, Query, RequestError, batch_of
-from tb_layerview._server.revisions import revision
 
 PUBLIC: dict[str, Callable[[Query], object]] = {
     "runs": public.runs,
@@ -177,7 +176,7 @@ def _shared(route: Callable[[Query], Frame], query: Query) -> Frame:
     """Viewers who ask the same of one state of a run get the same frame."""
     if route in _UNSHARED or query.given.get("shared"):
         return route(query)
-    key = (route, revision(query.log), json.dumps({**query.given, "have": None}, sort_keys=True))
+    key = (route, query.log.revision, json.dumps({**query.given, "have": None}, sort_keys=True))
     frame = _frames.get(key)
     if frame is None:
         frame = route(query)

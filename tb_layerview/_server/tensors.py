@@ -18,8 +18,6 @@ from tb_layerview._server.query import Query
 
 _LEVELS = np.array([0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99])
 _MAX_BINS = 96
-_OCTAVES = 6
-"""How far below its smallest edge the magnitudes of a stock log are followed."""
 
 _bands: Cache[dict[int, NDArray[np.float64]]] = Cache(16 * 2**20)
 
@@ -94,21 +92,7 @@ def magnitude_bins(distribution: Distribution | None) -> Bins:
         return NO_BINS
     magnitudes = distribution.magnitudes
     counts, lowest = magnitudes.negative + magnitudes.positive, magnitudes.exponent
-    if not len(counts) and distribution.estimated and np.ptp(distribution.knots) > 0:
-        counts, lowest = _magnitudes_from(distribution.bins)
     return Bins(np.arange(len(counts) + 1.0) + lowest, counts, (0, len(counts))) if len(counts) else NO_BINS
-
-
-def _magnitudes_from(bins: Bins) -> tuple[NDArray[np.int64], int]:
-    """For a log that has only linear bins: as if each bin's elements were spread evenly over it."""
-    sizes = np.abs(bins.edges[(bins.edges != 0) & np.isfinite(bins.edges)])
-    if not len(sizes):
-        return NO_BINS.counts, 0
-    top = min(int(np.floor(np.log2(sizes.max()))) + 1, 1023)
-    lowest = max(int(np.floor(np.log2(sizes.min()))) - _OCTAVES, top - 64)
-    below, powers = np.concatenate([[0], np.cumsum(bins.counts)]), np.exp2(np.arange(lowest, top + 1.0))
-    within = np.interp(powers, bins.edges, below) - np.interp(-powers, bins.edges, below)
-    return np.diff(np.round(within)).astype(np.int64), lowest
 
 
 def _series(query: Query) -> tuple[SeriesKey, Table]:

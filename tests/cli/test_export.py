@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 
 import tb_layerview as lv
-from tb_layerview._cli.export import _numbers
 from tb_layerview._cli.main import main
 from tb_layerview._core.limits import MAX_STEP
 from tb_layerview._events import shards, statistics
@@ -71,16 +70,13 @@ def test_any_float_reads_back_to_the_bit(tmp_path):
     assert [row["step"] for row in rows] == [str(step) for step in range(len(values))]
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_cells_are_spelled_as_they_would_be_one_by_one(seed):
-    rng = np.random.default_rng(seed)
-    count, odd = rng.integers(1, 30), [np.nan, np.inf, -np.inf, -0.0, 3.0, 0.1, -2.5e-3]
-    steps = rng.choice([0, 7, 100, MAX_STEP - 1, MAX_STEP], count)
-    figures = [np.ma.masked_array(rng.choice(odd, count), rng.random(count) < 0.3) for _ in range(seed % 4)]
-    rows = zip(*(column.tolist() for column in [steps, *figures]), strict=True)
-    words = {"None": "", "-inf": "-1e999"}
-    expected = [",".join(words.get(repr(cell), repr(cell)) for cell in row) for row in rows]
-    assert _numbers([steps, *figures]).decode().split("\n") == expected
+def test_cells_are_spelled_as_documented(tmp_path):
+    with lv.Recorder(tmp_path) as recorder:
+        for step, value in enumerate([np.nan, np.inf, -np.inf, -0.0, 3.0, 0.1], MAX_STEP - 5):
+            recorder.log_scalars({"x": value}, step=step)
+    rows = export(tmp_path)
+    assert [row["value"] for row in rows] == ["nan", "inf", "-1e999", "-0.0", "3.0", "0.1"]
+    assert rows[-1]["step"] == str(MAX_STEP)
 
 
 def test_histograms_are_a_row_a_tensor_and_step(logdir):

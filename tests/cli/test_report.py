@@ -62,6 +62,34 @@ def test_a_large_run_fits_one_screen_and_all_gives_the_rest(large, capsys):
     assert all(name in whole for name in ("setting_199=199", "metric_29", "layers/39/up"))
 
 
+def test_each_figure_of_a_layer_has_the_step_that_it_is_from(tmp_path, capsys):
+    with lv.Recorder(tmp_path) as recorder:
+        recorder.log_tensors({"a/w": [1.0], "b/w": [2.0]}, step=10)
+        recorder.log_tensors({"a/w": [3.0]}, kind="gradients", step=10)
+        recorder.log_tensors({"a/w": [4.0]}, step=19)
+    for flags in ([], ["--all"]):
+        main(["report", str(tmp_path), *flags])
+        lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+        table = lines[lines.index("Layers") + 2 :][:3]
+        assert table == ["at step 19 at step 10", "a - 1 4 3", "b - 1 2 (step 10) -"]
+    main(["report", str(tmp_path), "--json"])
+    layer = json.loads(capsys.readouterr().out)["runs"][0]["layers"][0]
+    assert layer["steps"] == {"weight_rms": 19, "gradient_norm": 10}
+
+
+def test_results_come_before_other_metrics_and_constants_last(tmp_path, capsys):
+    with lv.Recorder(tmp_path) as recorder:
+        for step in range(1, 5):
+            moving = dict.fromkeys(["completions/length", "reward", "learning_rate"], step)
+            recorder.log_scalars({"clip_ratio/high": 0, **moving, "loss": 0}, step=step)
+    expected = ["loss", "reward", "completions/length", "learning_rate", "clip_ratio/high"]
+    shown = [lv.read_run(tmp_path)._repr_html_().partition("<table>")[2]]
+    for flags in ([], ["--all"], ["--json"]):
+        main(["report", str(tmp_path), *flags])
+        shown.append(capsys.readouterr().out)
+    assert [sorted(expected, key=each.index) for each in shown] == [expected] * 4
+
+
 def test_many_findings_share_the_screen_and_the_first_is_whole(large):
     findings = [lv.Finding(f"rule-{i}", "warning", None, i, "word " * 60 + "end") for i in range(50)]
     lines = text.one_screen(lv.read_run(large), "run", findings)
@@ -86,7 +114,7 @@ def test_the_json_has_its_documented_keys_and_no_others(capsys):
     assert {name: " ".join(value[0]) for name, value in summary.items() if isinstance(value, list)} == {
         "metrics": "name split view points step first last min max",
         "findings": "rule severity path step message echoes details",
-        "layers": "path type params trainable weight_rms gradient_norm update_ratio dead saturated",
+        "layers": "path type params trainable weight_rms gradient_norm update_ratio dead saturated steps",
         "notes": "reason path step",
     }
 
