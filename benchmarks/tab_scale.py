@@ -144,7 +144,7 @@ def long(browser, root, quick):
         with loaded(logdir) as (board, _), browser.new_page(viewport=VIEWPORT) as page:
             replies = replies_of(page)
             chart = page.frame_locator("iframe").locator(DRAWN.format("batch"))
-            seconds = seconds_until(page, f"{board.url}#layerview&p.layerview.metrics=5", chart)
+            seconds = seconds_until(page, f"{board.url}#layerview", chart)
             report(f"{log}: open the page to first chart", f"{seconds:.2f} s")
             frame_rates(Tab(page), log)
             report(f"{log}: largest reply", f"{max(size for _, size in replies):,} bytes")

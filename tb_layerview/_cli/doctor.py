@@ -9,13 +9,14 @@ import re
 import shlex
 import shutil
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from tb_layerview._cli import installation
 from tb_layerview._cli.installation import Installation
-from tb_layerview._core.errors import FormatError
+from tb_layerview._core.errors import FormatError, LayerViewWarning
 from tb_layerview._core.messages import printable
 from tb_layerview._core.secrets import scrubbed
 from tb_layerview._core.version import VERSION
@@ -121,13 +122,17 @@ def _check_logdir(root: Location) -> Iterator[Result]:
     if not root.is_directory():
         yield Result(PROBLEM, f"{root} does not exist or is not a directory.", "Check the path.")
         return
-    files = []
-    for directory, names in root.walk():
+    files, unreadable = [], dict[str, str]()
+    for directory, names in root.walk(unreadable):
         files += [root / directory / name for name in names if is_event_file(name)]
         if "tfevents" in directory.rpartition("/")[2]:
             finding = f"TensorBoard's Python loader takes the directory {root / directory} for an event file."
             yield Result(PROBLEM, finding, "Rename it.")
-    runs = read_runs(str(root))
+    for directory, cause in unreadable.items():
+        yield Result(PROBLEM, f"{root / directory} cannot be read: {cause}.")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", LayerViewWarning)  # It would tell of those directories again.
+        runs = read_runs(str(root))
     filled = [name for name, run in runs.items() if run.splits or run.draw_names()]
     if filled:
         shown = ", ".join(filled[:5]) + (", ..." if len(filled) > 5 else "")
@@ -152,7 +157,7 @@ def _check_file(location: Location) -> Iterator[Result]:
                 faults[str(error)] += 1
     if fault := scan.fault:
         harmless = not scan.error and all(part.at_end for part in scan.damage)
-        remedy = "read_run reads what follows the damage; TensorBoard may stop at it."
+        remedy = "read_run reads what follows the damage; TensorBoard's own tabs may stop at it."
         yield Result(
             NOTE if harmless else PROBLEM, f"{location} {fault}.", remedy * bool(scan.sound and not harmless)
         )

@@ -24,6 +24,10 @@ class Frame(NamedTuple):
     """Where the data starts in the file."""
     data: bytes
 
+    @property
+    def end(self) -> int:
+        return self.offset + len(self.data) + _CHECKSUM.size
+
 
 class Damage(NamedTuple):
     offset: int
@@ -37,10 +41,10 @@ def frame(data: bytes) -> bytes:
     return b"".join([length, _CHECKSUM.pack(_masked(length)), data, _CHECKSUM.pack(_masked(data))])
 
 
-def scan(file: IO[bytes]) -> Iterator[Frame | Damage]:
+def scan(file: IO[bytes], start: int = 0) -> Iterator[Frame | Damage]:
     """Every sound record of a file, and the stretches between them that are not."""
     size = file.seek(0, os.SEEK_END)
-    position, wasted = file.seek(0), 0
+    position, wasted = file.seek(start), 0
     while position < size:
         length = _length(file.read(_HEADER.size))
         if length is not None and position + length + 16 <= size:

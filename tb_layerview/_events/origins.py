@@ -5,13 +5,13 @@ They lie beside a segment's event files, since only a resuming writer needs them
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tb_layerview._core import messages
 from tb_layerview._core.errors import FormatError
 from tb_layerview._core.paths import natural_key
 from tb_layerview._events import payload
@@ -34,14 +34,18 @@ def _encode(samples: Mapping[str, NDArray[Any]]) -> bytes:
     return payload.pack({"weights": [[path, len(s)] for path, s in samples.items()]}, {"values": values})
 
 
-def read(segment: Location, names: Iterable[str]) -> dict[str, NDArray[Any]]:
-    """The latest samples among a segment's files, by path. Damaged files are passed over."""
+def read(
+    segment: Location, names: Iterable[str], tell: Callable[[str], None] = messages.warn
+) -> dict[str, NDArray[Any]]:
+    """The latest samples among a segment's files, by path. `tell` hears of each file that is lost."""
     samples = {}
-    for name in sorted(names, key=natural_key):
-        if name.startswith(_PREFIX):
-            with contextlib.suppress(FormatError, OSError), payload.decoding():
+    for name in sorted((name for name in names if name.startswith(_PREFIX)), key=natural_key):
+        try:
+            with payload.decoding():
                 record, start = payload.unpack((segment / name).read()), 0
                 for path, length in record.header["weights"]:
                     samples[path] = record.arrays["values"].reshape(-1)[start : start + length]
                     start += length
+        except (FormatError, OSError) as error:
+            tell(f"{name} cannot be read ({error}), so its weights' drift is measured from the resume.")
     return samples

@@ -7,7 +7,7 @@ import hashlib
 import io
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -36,10 +36,13 @@ class Embedding(NamedTuple):
 class Catalogue:
     """One directory's configuration. What an earlier segment listed there is kept."""
 
-    def __init__(self, directory: Location) -> None:
+    def __init__(self, directory: Location, tell: Callable[[str], None]) -> None:
         self._config = projector_config_pb2.ProjectorConfig()
-        with contextlib.suppress(FileNotFoundError, text_format.ParseError, UnicodeDecodeError):
-            text_format.Parse((directory / CONFIG).read().decode(), self._config)
+        try:
+            with contextlib.suppress(FileNotFoundError):
+                text_format.Parse((directory / CONFIG).read().decode(), self._config)
+        except (text_format.ParseError, UnicodeDecodeError):
+            tell(f"{CONFIG} was damaged, so the Projector may no longer list the earlier embeddings.")
 
     def add(self, embedding: Embedding, step: int, split: str) -> dict[str, bytes]:
         """The files to write, by name and in order: the configuration comes last."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +13,8 @@ from tensorboard.compat.proto import event_pb2, types_pb2
 SCALARS = "scalars"
 HISTOGRAMS = "histograms"
 KERAS_MODEL = "graph_keras_model"
+MALFORMED = "malformed"
+"""Stands for the plugin of a scalar or a histogram that has the wrong shape."""
 
 _NUMBERS = {
     types_pb2.DT_FLOAT: ("<f4", "float_val"),
@@ -40,15 +41,17 @@ def parse(data: bytes, plugins: dict[str, str]) -> Iterator[tuple[str, str, Poin
     except DecodeError:
         return
     for value in event.summary.value:
-        tag, form, content = value.tag or value.node_name, value.WhichOneof("value"), None
-        if form == "simple_value":
-            plugin, content = SCALARS, value.simple_value
-        elif form == "histo":
-            plugin, content = HISTOGRAMS, _buckets_of(value.histo)
-        else:
-            plugin = plugins.setdefault(tag, value.metadata.plugin_data.plugin_name)
-            with contextlib.suppress(ValueError):
+        tag, form = value.tag or value.node_name, value.WhichOneof("value")
+        try:
+            if form == "simple_value":
+                plugin, content = SCALARS, value.simple_value
+            elif form == "histo":
+                plugin, content = HISTOGRAMS, _buckets_of(value.histo)
+            else:
+                plugin = plugins.setdefault(tag, value.metadata.plugin_data.plugin_name)
                 content = _content_of(plugin, value.tensor)
+        except ValueError as error:
+            plugin, content = MALFORMED, error
         if content is not None:
             yield plugin, tag, Point(event.step, event.wall_time, content)
 
@@ -64,11 +67,11 @@ def _content_of(plugin: str, tensor: Any) -> Any:
     return float(numbers.item()) if plugin == SCALARS else numbers.reshape(-1, 3)
 
 
-def _buckets_of(histogram: Any) -> NDArray[np.float64] | None:
+def _buckets_of(histogram: Any) -> NDArray[np.float64]:
     """The older form names each bin's right edge only, and the outer ones may be infinite."""
     rights, counts = np.array(histogram.bucket_limit), np.array(histogram.bucket)
     if len(rights) != len(counts):
-        return None
+        raise ValueError("its edges and counts differ in number")
     occupied = np.flatnonzero(counts > 0)
     if not len(occupied):
         return np.empty((0, 3))

@@ -105,10 +105,21 @@ class Location:
     def files(self) -> list[str]:
         return sorted(name for name, is_directory in self._entries() if not is_directory)
 
-    def walk(self) -> Iterator[tuple[str, list[str]]]:
-        """Each directory from here down, as a relative path with "/", and its files' names."""
+    def walk(self, unreadable: dict[str, str]) -> Iterator[tuple[str, list[str]]]:
+        """Each directory from here down, as a relative path with "/", and its files' names.
+
+        Those that cannot be listed are put in `unreadable`, with the cause.
+        """
+
+        def relative(path: str) -> str:
+            return os.path.relpath(path, self.path).replace(os.sep, "/")
+
+        def failed(error: OSError) -> None:
+            if not isinstance(error, (FileNotFoundError, NotADirectoryError)):
+                unreadable[relative(error.filename)] = str(error.strerror)
+
         above: dict[str, tuple[str, ...]] = {self.path: ()}
-        for root, directories, files in os.walk(self.path, followlinks=True):
+        for root, directories, files in os.walk(self.path, onerror=failed, followlinks=True):
             real, outer = os.path.realpath(root), above.pop(root)
             # Only a loop is cut. A link such as "latest" is listed beside its target, as in TensorBoard.
             if real in outer:
@@ -116,7 +127,7 @@ class Location:
                 continue
             directories.sort()
             above.update((os.path.join(root, name), (*outer, real)) for name in directories)
-            yield os.path.relpath(root, self.path).replace(os.sep, "/"), sorted(files)
+            yield relative(root), sorted(files)
 
     def open(self) -> IO[bytes]:
         return open(self.path, "rb")
@@ -184,7 +195,7 @@ class RemoteLocation(Location):
         # The drivers' own `isdir` answers False when the credentials or the network fail.
         return bool(self._entries())
 
-    def walk(self) -> Iterator[tuple[str, list[str]]]:
+    def walk(self, unreadable: dict[str, str]) -> Iterator[tuple[str, list[str]]]:
         found: dict[str, list[str]] = {}
         with self._failures():
             paths = sorted(self.filesystem.find(self.path))

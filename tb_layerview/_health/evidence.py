@@ -217,9 +217,9 @@ class Evidence:
         return [name for name, role in self.log.roles.items() if role.role == scalar_roles.RATE]
 
     def rate_at(self, step: int) -> float | None:
-        """The run's only learning rate, at its highest up to that step."""
+        """The run's only learning rate, at its highest up to that step. Optax may hold it with a minus."""
         points = self.scalar(self.rate_names[0] if len(self.rate_names) == 1 else None)
-        return float(early.max()) if len(early := points.values[points.steps <= step]) else None
+        return float(np.abs(early).max()) if len(early := points.values[points.steps <= step]) else None
 
     @cached_property
     def _rates(self) -> dict[str, list[Floats]]:

@@ -43,9 +43,12 @@ def _spikes(run: Evidence, name: str, least: float) -> list[Finding]:
         step = int(points.steps[at])
         mark = min((m for m in recorded if step in m.steps), key=lambda m: abs(m.step - step), default=None)
         path, moved = _moved_first(mark, step) if mark else (None, "")
+        # The recorder's own figure, where there is one, is what the tab's view of the spike gives.
+        is_own = mark is not None and mark.step == step and np.isclose(mark.value, points.values[at])
+        usual = mark.baseline if mark and is_own and mark.cause == "loss" else spikes[at]
         message = (
             f"A bad batch, or one update too large, made the {name} spike. It jumped from about "
-            f"{spikes[at]:.3g} to {points.values[at]:.3g} at step {step:,}{_batch(run, mark, step)}.{moved} "
+            f"{usual:.3g} to {points.values[at]:.3g} at step {step:,}{_batch(run, mark, step)}.{moved} "
             "Look at that batch's data; if it is sound, try gradient clipping or a lower learning rate."
         )
         found.append(Finding("loss-spike", WARNING, path, step, message, (), {"scalar": name}))

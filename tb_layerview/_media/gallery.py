@@ -73,7 +73,9 @@ class Gallery:
         directory = self._directories.directory(_PROJECTOR_SPLIT)
 
         def write(sink: Sink) -> None:
-            self._catalogue = self._catalogue or projector.Catalogue(directory)
+            self._catalogue = self._catalogue or projector.Catalogue(
+                directory, lambda m: self._complain(m, m)
+            )
             for name, data in self._catalogue.add(embedding, step, split).items():
                 sink.file(directory / name, data)
 

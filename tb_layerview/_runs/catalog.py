@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 import time
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from tb_layerview._runs.stock.provider import StockProvider
 
 RUN_CACHE_BYTES = 1024 * 2**20
 SHARD_CACHE_BYTES = 64 * 2**20
+_DATED = re.compile(r"[0-9]{6,}-.{6}|[0-9]{4,}-[0-9]{6}")
 
 
 @dataclass
@@ -113,9 +115,10 @@ class Catalog:
         found = [directory for directory in directories if layout.segment_name(directory)]
         # A stock log is often named by date and time, and "20260101-093000" looks like a segment.
         topmost = [directory for directory in found if "/" not in directory]
-        if topmost and not self.source.tags(min(topmost)):
-            return [directory for directory in found if "/" in directory]
-        return found
+        stock = set(topmost) if topmost and not self.source.tags(min(topmost)) else set()
+        dated = [d for d in found if _DATED.fullmatch(d.rpartition("/")[2]) and d not in stock]
+        stock.update(d for d in self.source.stock.foreign(dated) if not self.source.tags(d))
+        return [directory for directory in found if directory not in stock]
 
     def _stock_directories(self, directories: list[str], ours: dict[str, layout.Place]) -> list[str]:
         source, present = self.source, set(directories)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import posixpath
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from tb_layerview._events import metadata, records
 from tb_layerview._events.files import is_event_file
 from tb_layerview._events.scanning import Scan
 from tb_layerview._events.storage import Location
+from tb_layerview._runs import layout
 from tb_layerview._runs.stock.files import StockFiles
 
 
@@ -38,11 +40,16 @@ class FileSource:
         self.root = root
         self._histograms = histograms
         self.files: dict[str, list[str]] = {}
-        for directory, names in (root / below).walk():
-            if found := list(filter(is_event_file, names)):
-                parts = [part for part in (below, directory) if part != "."]
-                self.files["/".join(parts) or "."] = found
         self._indexes: dict[str, _Index] = {}
+        self.unreadable: dict[str, str] = {}
+        """Why each directory under `below` cannot be listed."""
+        for directory, names in (root / below).walk(self.unreadable):
+            if found := list(filter(is_event_file, names)):
+                self.files[posixpath.normpath(f"{below}/{directory}")] = found
+        for directory, cause in self.unreadable.items():
+            if layout.segment_name(name := posixpath.normpath(f"{below}/{directory}")):
+                self.files[name] = []
+                self._indexes[name] = _Index(notes=[Note(f"{name} cannot be read: {cause}.")])
         self.stock = StockFiles(root, self.files)
 
     def directories(self) -> list[str]:

@@ -150,7 +150,10 @@ class RunLog:
         return self._scalars[key, points]
 
     def scalar_pieces(self, key: ScalarKey, points: Points | None = None) -> list[Series]:
-        """The same points part by part, which takes no copy. No piece is empty."""
+        """The same points part by part, which takes no copy. No piece is empty.
+
+        Each is in step order, but a later one may reach back into the steps of an earlier one.
+        """
         return [piece for piece in self._pieces_of(key, points or self._points) if len(piece)]
 
     def scalar_extent(self, key: ScalarKey, last: int) -> Hashable | None:
@@ -167,8 +170,10 @@ class RunLog:
             own = part.scalars[key][0] if key in part.in_order else _joined(part.scalars.get(key, ()))
             end = int(own.steps.searchsorted(min(cut, limit), "right"))
             # A resumed loop may log again the very step that it resumed from.
-            if len(own) and (key.split == "train" or _trains(part)):
-                limit = min(limit, int(own.steps[0]) - 1)
+            again = own.steps
+            if len(own) and key.split != "train":
+                again = again[again.searchsorted(_first_trained(part)) :]
+            limit = min(limit, int(again[0]) - 1) if len(again) else limit
             spans = {"all": slice(None), "current": slice(end), "superseded": slice(end, None)}
             chosen.append(series.select(own, spans[points]))
         return self._pieces.setdefault((key, points), chosen[::-1])
@@ -288,8 +293,12 @@ def _joined(chunks: Sequence[Series]) -> Series:
     return full[0] if is_whole else series.concatenate(full)
 
 
-def _trains(part: Part) -> bool:
-    return part.start is not None and any(key.split == "train" for key in part.scalars)
+def _first_trained(part: Part) -> int:
+    """An evaluation before that step is of a restored model, and replaces nothing."""
+    firsts = [
+        int(c.steps[0]) for key, own in part.scalars.items() if key.split == "train" for c in own if len(c)
+    ]
+    return min(part.start, *firsts) if firsts and part.start is not None else MAX_STEP + 1
 
 
 def _note_of(mark: marks.Mark) -> marks.Note | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from tb_layerview._core.marks import Note
 from tb_layerview._events import metadata
+from tb_layerview._runs.damage import DamageCheck
 from tb_layerview._runs.stock.provider import ALL_POINTS, StockProvider
 
 _TAGS_A_CALL = 4
@@ -15,17 +16,23 @@ _TAGS_A_CALL = 4
 
 
 class ProviderSource:
-    def __init__(self, data_provider: Any, context: Any, experiment: str) -> None:
+    def __init__(
+        self, data_provider: Any, context: Any, experiment: str, check: DamageCheck | None = None
+    ) -> None:
+        """A damaged segment that `check` can reach is read from its files instead."""
+        self._check = check or DamageCheck()
         self._provider = data_provider
         self._context = context
         self._experiment = experiment
-        self.stock = StockProvider(data_provider, context, experiment)
+        self.stock = StockProvider(data_provider, context, experiment, self._check.damaged)
 
     def directories(self) -> list[str]:
         runs = self._provider.list_runs(self._context, experiment_id=self._experiment)
         return [_ours(run.run_name) for run in runs]
 
     def tags(self, directory: str) -> dict[str, int]:
+        if files := self._check.direct(directory):
+            return files.tags(".")
         listing = self.stock.call(self._provider.list_tensors, metadata.PLUGIN_NAME, [directory], None)
         return {
             tag: series.max_step
@@ -35,6 +42,8 @@ class ProviderSource:
         }
 
     def read(self, directory: str, after: Mapping[str, int]) -> dict[str, list[tuple[int, bytes]]]:
+        if files := self._check.direct(directory):
+            return files.read(".", after)
         # A tag comes whole or sampled, and a sample of one is its last record: often all that is new.
         lasts = self._read(directory, {tag: last for tag, last in after.items() if last >= 0}, 1)
         found = {tag: own for tag, own in lasts.items() if own and own[0][0] == after[tag] + 1}
@@ -57,8 +66,9 @@ class ProviderSource:
         return found
 
     def damage(self, directory: str) -> list[Note]:
-        # The provider hides the files. Holes in the records' numbers are all that can be seen.
-        return []
+        self._check.renew(directory)
+        files = self._check.direct(directory)
+        return files.damage(".") if files else []
 
     def claimed_suffixes(self) -> dict[str, str]:
         return self._labels(metadata.CLAIM_TAG)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from tb_layerview._core import messages
 from tb_layerview._core.errors import NoRunError
 from tb_layerview._core.secrets import scrubbed
 from tb_layerview._events.storage import Location, locate
@@ -24,7 +25,7 @@ def read_run(log_dir: str | os.PathLike[str], superseded: bool = False) -> Run:
     With `superseded`, it also holds the points that a resume has replaced.
     """
     root = _existing(log_dir, "log_dir")
-    catalog = Catalog(FileSource(root))
+    catalog = _catalog(root)
     places = catalog.places()
     here = [name for name, place in places.items() if place.log_dir == "."]
     here.sort(key=lambda name: not places[name].stock_splits)
@@ -42,7 +43,7 @@ def read_runs(logdir: str | os.PathLike[str]) -> dict[str, Run]:
 
 
 def runs_below(logdir: str | os.PathLike[str], *, histograms: bool) -> dict[str, Run]:
-    catalog = Catalog(FileSource(_existing(logdir, "logdir"), histograms=histograms))
+    catalog = _catalog(_existing(logdir, "logdir"), histograms=histograms)
     places = catalog.places()
     runs = _Runs({name: Run(catalog.log(name, places)) for name in places})
     runs.former = {name: Run(catalog.log(name, places)) for name in catalog.former}
@@ -59,6 +60,13 @@ class _Runs(dict[str, Run]):
 
     def get(self, name: str, default: Any = None) -> Any:
         return super().get(name) or self.former.get(name, default)
+
+
+def _catalog(root: Location, *, histograms: bool = True) -> Catalog:
+    source = FileSource(root, histograms=histograms)
+    for directory, cause in source.unreadable.items():
+        messages.warn(f"{root / directory} cannot be read ({cause}), so what it holds is left out.", 3)
+    return Catalog(source)
 
 
 def _existing(where: object, argument: str) -> Location:

@@ -33,7 +33,7 @@ class Segment:
     def __init__(self, directory: str, pages: Cache[Any]) -> None:
         self._directory = directory
         self._shards = ShardReader(directory, pages)
-        self._listing: dict[str, int] = {}
+        self._state: object = None
         self._read: dict[str, int] = {}
         self._received: Counter[str] = Counter()
         self._faults: Counter[tuple[str, str]] = Counter()
@@ -71,8 +71,9 @@ class Segment:
 
     def refresh(self, source: Source) -> Part:
         """Reads what is new. Without anything new, returns the same object as before."""
-        listing = source.tags(self._directory)
-        if self._part is not None and listing == self._listing:
+        damage, listing = source.damage(self._directory), source.tags(self._directory)
+        state = damage, listing, len(self._shards.lost)
+        if self._part is not None and state == self._state:
             return self._part
         stale = {
             tag: self._read.get(tag, -1)
@@ -82,7 +83,7 @@ class Segment:
         tags = list(stale)
         for start in range(0, len(tags), _TAGS_AT_ONCE):
             self._take(source, {tag: stale[tag] for tag in tags[start : start + _TAGS_AT_ONCE]})
-        self._listing = listing
+        self._state = state
         self._sort_tables()
         numbers = {key: number for number, key in self._series.items()}
         self._part = Part(
@@ -90,7 +91,7 @@ class Segment:
             self._start,
             dict(self._config),
             tuple(self._nodes.values()),
-            (*self._marks, *source.damage(self._directory), *self._losses(), *self._unknown_kinds()),
+            (*self._marks, *damage, *self._losses(), *self._unknown_kinds()),
             {key: (points,) for key, points in self._scalars.points().items()},
             {number: key for number, key in self._series.items() if key.kind in KINDS},
             nbytes=self._nbytes + sum(rows.nbytes for rows in self._rows),
@@ -169,6 +170,8 @@ class Segment:
     def _losses(self) -> Iterable[Note]:
         for (stream, cause), count in self._faults.items():
             yield Note(f"Skipped {_records(count, stream)}: {cause}.")
+        if lost := len(self._shards.lost):
+            yield Note(f"Skipped {_records(lost, 'bins and quantiles')}: damaged, or of a later release.")
         if self._highest_series >= len(self._series):
             yield Note("Some histograms are left out, since the records that name them were lost.")
         expected: dict[str, int] = {}

@@ -42,6 +42,8 @@ class ShardReader:
     def __init__(self, directory: str, cache: Cache[Any]) -> None:
         self._directory = directory
         self._cache = cache
+        self.lost: set[int] = set()
+        """A hash of each record that was wanted and could not be decoded."""
         # Not in the cache, which would drop a long run's streams in turn, each before it is needed again.
         self._waiting: dict[int, _Percentiles] = {}
 
@@ -82,7 +84,7 @@ class ShardReader:
             records = (
                 record for tag in tags for record in source.read(self._directory, {tag: -1}).get(tag, ())
             )
-            tables, values = _by_table(_decoded(records), np.array(percentiles) / 100)
+            tables, values = _by_table(self._decoded(records), np.array(percentiles) / 100)
             each = {
                 number: _Percentiles(grounds, tables, values[:, number % metadata.SHARD_SIZE].copy())
                 for number in numbers.values()
@@ -98,7 +100,7 @@ class ShardReader:
     def _shard(self, record: bytes | None) -> shards.Shard | None:
         shard: shards.Shard | None = self._cache.get(record)
         if record is not None and shard is None:
-            with contextlib.suppress(FormatError):  # The rows that it held come back as lost.
+            with self._decoding(record):
                 shard = shards.decode(record)
                 self._cache.put(record, shard, shard.nbytes + len(record))
         return shard
@@ -112,7 +114,7 @@ class ShardReader:
         for tag, records in (source.read(self._directory, stale) if stale else {}).items():
             known = dict(pages[tag].records)
             for _, data in records:
-                with contextlib.suppress(FormatError):
+                with self._decoding(data):
                     known[shards.table_of(data)] = data
             pages[tag] = _Page(records[-1][0] if records else stale[tag], known)
             self._cache.put((self._directory, tag), pages[tag], sum(200 + len(r) for r in known.values()))
@@ -121,11 +123,17 @@ class ShardReader:
             by_stream[metadata.stream_of(tag)].update(page.records)
         return by_stream
 
+    def _decoded(self, records: Iterable[tuple[int, bytes]]) -> Iterator[shards.Shard]:
+        for _, data in records:
+            with self._decoding(data):
+                yield shards.decode(data)
 
-def _decoded(records: Iterable[tuple[int, bytes]]) -> Iterator[shards.Shard]:
-    for _, data in records:
-        with contextlib.suppress(FormatError):  # The rows that it held come back as lost.
-            yield shards.decode(data)
+    @contextlib.contextmanager
+    def _decoding(self, record: bytes) -> Iterator[None]:
+        try:
+            yield
+        except FormatError:
+            self.lost.add(hash(record))
 
 
 def _by_table(

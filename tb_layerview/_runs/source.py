@@ -26,7 +26,7 @@ class Source(Protocol):
         """For each tag, its records with a number above the given one, in order."""
 
     def damage(self, directory: str) -> list[Note]:
-        """What is known to be wrong with a directory's files."""
+        """What is known to be wrong with a directory's files. A refresh asks this first."""
 
     def claimed_suffixes(self) -> dict[str, str]:
         """For each segment that writes stock summaries, the suffix of their directories.

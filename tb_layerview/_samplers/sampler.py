@@ -137,8 +137,12 @@ class Sampler:
             for name, array in parameters.items():
                 track = self._tracks.get(DrawKey(name))
                 if track and track.history and track.history.seen == len(array):
-                    steps = track.step - track.history.spacing * np.arange(len(array))[::-1]
-                    track.history = History(math.prod(track.shape), track.traced)
+                    spacing, track.history = (
+                        track.history.spacing,
+                        History(math.prod(track.shape), track.traced),
+                    )
+                    track.history.spacing = spacing
+                    steps = track.step - spacing * np.arange(len(array))[::-1]
                     values = storable(array).reshape(len(array), track.chains, -1).swapaxes(0, 1)
                     track.history.extend(values, steps, self._room)
 

@@ -61,6 +61,7 @@ def progress(query: Query) -> Frame:
             "first": min([*firsts, int(log.snapshot_steps.min(initial=log.last_step))]),
             "last": log.last_step,
             "furthest": max([log.last_step, *(int(piece.steps[-1]) for piece in replaced)]),
+            "last_snapshot": log.snapshot_steps.max(initial=0),
             "resumes": log.resumes,
             "cost": next(reversed(log.marks_of(Cost)), None),
         }
@@ -76,14 +77,13 @@ def layout(query: Query) -> Frame:
         "peaked": {path for part in log.parts for path in part.peak_scopes.values()},
     }
     small = {
-        "output_names": _output_names(log),
         "scalars": [key._asdict() for key in log.scalar_keys],
         "roles": {name: role.role for name, role in log.roles.items()},
         "main_losses": main_losses(log.roles),
         "config": log.config,
         "sampler": chains.outline(log.chains),
     }
-    grounds, known = (log.nodes, log.series_keys, flags, plain(small)), _layouts.get(log.name)
+    grounds, known = (log.nodes, log.series_keys, flags, log.aliases, plain(small)), _layouts.get(log.name)
     if known is None or known[0] != grounds:
         known = grounds, Frame({"kinds": list(TABLE.values()), **_tree(log, flags), **_blocks(log), **small})
         _layouts.put(log.name, known, 1)
@@ -95,21 +95,17 @@ def _tree(log: RunLog, flags: Mapping[str, set[str]]) -> dict[str, Any]:
     data: dict[str, list[tuple[str, str]]] = defaultdict(list)
     for key in log.series_keys:
         (series if TABLE[key.kind].in_tree else data)[key.path].append((key.kind, key.split))
-    nodes = [{**known_fields(node), "series": series.get(node.path, ())} for node in log.nodes]
+    # Earlier releases stored the name of a layer's first output only as an alias of the layer.
+    labels = {p: {"label": a[len(p) + 1 :]} for a, p in log.aliases.items() if p and paths.parent(a) == p}
+    nodes = [
+        {**labels.get(node.path, {}), **known_fields(node), "series": series.get(node.path, ())}
+        for node in log.nodes
+    ]
     for flag, flagged in flags.items():
         nodes = [{**node, flag: True} if node["path"] in flagged else node for node in nodes]
     return {
         "nodes": nodes,
         "data": [{"path": path, "role": "output", "series": keys} for path, keys in data.items()],
-    }
-
-
-def _output_names(log: RunLog) -> dict[str, str]:
-    """A layer's first output lies under the layer's path, and its own name is an alias of that."""
-    return {
-        path: alias[len(path) + 1 :]
-        for alias, path in log.aliases.items()
-        if path and paths.parent(alias) == path
     }
 
 

@@ -17,6 +17,7 @@ from tb_layerview._core.errors import LayerViewError, UnknownNameError, unknown_
 from tb_layerview._events.metadata import PLUGIN_NAME
 from tb_layerview._runs.cache import Cache
 from tb_layerview._runs.catalog import Catalog
+from tb_layerview._runs.damage import DamageCheck
 from tb_layerview._runs.layout import Place
 from tb_layerview._runs.log import RunLog
 from tb_layerview._runs.provider_source import ProviderSource
@@ -82,7 +83,8 @@ _frames: Cache[Frame] = Cache(16 * 2**20)
 class Routes:
     """The WSGI application below /data/plugin/layerview/."""
 
-    def __init__(self, data_provider: Any, logdir: str = "") -> None:
+    def __init__(self, data_provider: Any, logdir: str = "", logdir_spec: str = "") -> None:
+        self._check = DamageCheck(logdir, logdir_spec)
         self._provider, self._logdir = data_provider, logdir
         self._newest: tuple[str, Catalog] | None = None
         # glibc keeps what a thread has freed for that thread, so a thread for each request would hold
@@ -153,7 +155,7 @@ class Routes:
 
     def _source(self, environ: Any) -> ProviderSource:
         return ProviderSource(
-            self._provider, plugin_util.context(environ), plugin_util.experiment_id(environ)
+            self._provider, plugin_util.context(environ), plugin_util.experiment_id(environ), self._check
         )
 
     def _catalog(self, environ: Any) -> Catalog:

@@ -27,7 +27,8 @@ class LayersPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
 
     def __init__(self, context: Any) -> None:
         self._provider = context.data_provider
-        self._logdir = getattr(context, "logdir", None) or ""  # It only labels a run at the root.
+        self._logdir = getattr(context, "logdir", None) or ""
+        self._spec = getattr(getattr(context, "flags", None), "logdir_spec", None) or ""
         self._application: Routes | None = None
         self._lock = threading.Lock()
         self._asked = threading.Event()
@@ -54,7 +55,7 @@ class LayersPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
             if self._application is None:
                 from tb_layerview._server.routes import Routes
 
-                self._application = Routes(self._provider, self._logdir)
+                self._application = Routes(self._provider, self._logdir, self._spec)
             return self._application
 
     def _prepare(self) -> None:

@@ -31,8 +31,6 @@ export const VIEW_DEFAULTS = {
   /** The zoomed y axes, each as "low high title". */
   ranges: /** @type {string[]} */ ([]),
   live: true,
-  /** The fewest metrics that are shown. No control sets it; an address can. */
-  metrics: 2,
   /** The metric that was last gone to. */
   metric: "",
   search: "",

@@ -105,7 +105,7 @@ def sample_chain(
     }
     chain = _Chain(transitions, burnin, Head(fingerprint, given_seed or [secrets.randbits(31), 0], 0))
     if session:
-        found = Checkpoint.find(session) if resume else None
+        found = Checkpoint.find(session.log_dir, session.start.segment.run) if resume else None
         if found:
             chain.resume(session, found, kernel, given_seed)
         else:
@@ -177,7 +177,7 @@ class _Chain:
         # After an interrupt between the two writes below, the log has some of these draws already.
         fresh = self.head.first_step + self.head.draws - sampler.step
         if fresh > 0:
-            block = self._transitions.layout.block([array[-fresh:] for array in seen], session)
+            block = self._transitions.layout.block([array[-fresh:] for array in seen], session.notes)
             sampler.append(block, warmup=warmup)
         # The log goes first: draws past a checkpoint are superseded, but missing ones would stay so.
         session.flush()

@@ -104,7 +104,7 @@ class _Feed:
         for warmup in (True, False):
             kept = (counts % self._every == 0) & ((counts <= self._num_warmup) == warmup)
             if kept.any():
-                block = layout.block([column[kept] for column in columns], session)
+                block = layout.block([column[kept] for column in columns], session.notes)
                 sampler_of(session).append(block, warmup=warmup, every=self._every)
 
 

@@ -20,7 +20,6 @@ from tb_layerview._core.errors import FormatError
 from tb_layerview._events import metadata
 from tb_layerview._events.storage import Location
 from tb_layerview._session import resuming
-from tb_layerview._session.session import Session
 from tb_layerview.tfp._transitions import Arrays
 
 _HEAD = "sampler.npz"
@@ -48,10 +47,9 @@ class Checkpoint:
         self._saved_blocks = 0
 
     @classmethod
-    def find(cls, session: Session) -> Checkpoint | None:
-        """That of the session's own run, else that of the newest run that has one."""
-        runs = [session.start.segment.run, *reversed(resuming.runs_in(session.log_dir))]
-        candidates = (cls(session.log_dir, run) for run in runs)
+    def find(cls, log_dir: Location, own: str) -> Checkpoint | None:
+        """That of the run `own`, else that of the newest run that has one."""
+        candidates = (cls(log_dir, run) for run in [own, *reversed(resuming.runs_in(log_dir))])
         return next((found for found in candidates if _HEAD in found.directory.files()), None)
 
     def save(self, head: Head, position: Arrays, blocks: Sequence[Arrays]) -> None:

@@ -15,7 +15,7 @@ from tb_layerview._core.draws import DrawKey
 from tb_layerview._core.errors import ArgumentError
 from tb_layerview._measuring import trees
 from tb_layerview._samplers.arguments import Block
-from tb_layerview._session.session import Session
+from tb_layerview._session.notes import Notes
 
 _FIELDS = ("target_log_prob", "log_accept_ratio", "has_divergence", "leapfrogs_taken", "energy")
 
@@ -62,13 +62,13 @@ class Layout:
     ranks: tuple[int, ...]
     """Of the parts that the kernel moves in, against which step sizes broadcast."""
 
-    def block(self, arrays: Sequence[NDArray[Any]], session: Session) -> Block:
+    def block(self, arrays: Sequence[NDArray[Any]], notes: Notes) -> Block:
         """`arrays` have a first axis for the draw. The chains are the axes of the log-probability."""
         parts, rest = arrays[: len(self.names)], arrays[len(self.names) :]
         fields = dict(zip(self.fields, rest, strict=False))
         chains = fields["target_log_prob"].shape[1:] if "target_log_prob" in fields else None
         if chains is None or any(part.shape[1 : 1 + len(chains)] != chains for part in parts):
-            session.notes.add(
+            notes.add(
                 "The state is taken as one chain: the kernel's results have no target_log_prob whose "
                 "shape starts the shape of every part."
             )

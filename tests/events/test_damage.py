@@ -6,9 +6,13 @@ import struct
 
 import google_crc32c
 import pytest
+from tensorboard.compat.proto import summary_pb2
 
 import tb_layerview as lv
-from tb_layerview._events import framing, metadata, records
+from tb_layerview._events import framing, metadata, records, summaries
+from tb_layerview._events.storage import locate
+from tb_layerview._runs.catalog import Catalog
+from tb_layerview._runs.file_source import FileSource
 from tests.files import event_file
 
 STEPS = 4
@@ -128,6 +132,36 @@ def test_a_record_of_a_newer_format_is_skipped_with_advice(log):
 def test_the_payloads_own_checksum_catches_what_the_framing_lets_through(log):
     data = log.rewritten(lambda r: r.data[:-1] + b"?" if (r.tag, r.number) == ("scalars/0", 2) else r.data)
     assert log.lost_with(data) == (["scalar"], ["Skipped 1 record of scalars: its checksum does not match."])
+
+
+def test_bins_that_cannot_be_decoded_leave_a_note_once_they_were_wanted(log):
+    log.file.write_bytes(log.rewritten(lambda r: r.data[:-1] + b"?" if r.tag == "shard-0/0" else r.data))
+    catalog = Catalog(FileSource(locate(log.directory)))
+    assert lv.Run(catalog.log(".")).histograms("w").bins(0)[1].size == 0
+    (note,) = catalog.log(".").notes
+    assert note.reason.startswith("Skipped 4 records of bins and quantiles")
+
+
+def test_a_stock_scalar_of_the_wrong_shape_leaves_a_note(tmp_path):
+    value = summary_pb2.Summary.Value(tag="pair", tensor={"dtype": "DT_FLOAT", "float_val": [1, 2]})
+    value.metadata.plugin_data.plugin_name = "scalars"
+    (tmp_path / "events.out.tfevents.1").write_bytes(summaries.frame_value(value, 1))
+    assert "of 'pair' have the wrong shape" in lv.read_run(tmp_path).notes[0].reason
+
+
+def test_a_resume_tells_of_a_damaged_origin_and_projector_list(tmp_path):
+    def record(**options):
+        with lv.Recorder(tmp_path, **options) as rec:
+            rec.log_tensors({"w": [1.0]}, step=rec.step + 1)
+            rec.log_embeddings("words", [[1.0, 2.0]], step=1)
+
+    record()
+    for file in (*tmp_path.rglob("origin-*"), *tmp_path.rglob("*.pbtxt")):
+        file.write_bytes(b"junk")
+    with pytest.warns(lv.LayerViewWarning) as warned:
+        record(resume="always")
+    said = " ".join(str(each.message) for each in warned)
+    assert "drift is measured from the resume" in said and "earlier embeddings" in said
 
 
 def test_a_hole_in_the_records_is_noticed(log):

@@ -22,6 +22,12 @@ def test_a_spike_names_its_batch_and_the_layer_whose_gradient_moved_first(tmp_pa
     run = write(tmp_path, scalars=lambda step: {"loss": 50} if step == 57 else {}, marks=[mark])
     assert brief(run) == [("loss-spike", "warning", "stem", 57)]
     assert "batch 16 of epoch 2" in lv.diagnose(run)[0].message
+    assert "from about 0.7 to 50" in lv.diagnose(run)[0].message
+
+
+def test_a_rate_that_was_logged_with_a_minus_is_quoted_without(tmp_path):
+    run = write(tmp_path, scalars=lambda step: {"loss": step, "learning_rate": -0.1})
+    assert "learning rate of 0.1 is too high" in lv.diagnose(run)[0].message
 
 
 def test_spikes_in_a_long_run_fold_under_the_highest(tmp_path):

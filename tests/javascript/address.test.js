@@ -23,7 +23,7 @@ test("defaults are left out, and stand in for what makes no sense", () => {
   assert.deepEqual(viewFrom(hash, VIEW_DEFAULTS), VIEW_DEFAULTS);
 });
 
-test("every key of the first release's links is still read", () => {
+test("the keys of the first release's links are still read, and one that is gone is passed over", () => {
   const old = {
     ...{
       runs: ["a"],
@@ -35,12 +35,15 @@ test("every key of the first release's links is still read", () => {
       step: 1,
       zoom: [1, 3],
     },
-    ...{ live: false, metrics: 5, view: "both", smoothing: 0.5, logY: true, x: "time", superseded: true },
+    ...{ live: false, view: "both", smoothing: 0.5, logY: true, x: "time", superseded: true },
     ...{ statistic: "dead", compare: "ratio", against: "b", draw: "ridges", axis: "log", split: "test" },
     ...{ parameters: 9, elements: ["0:w"] },
   };
   const parts = Object.entries(old).map(
     ([key, value]) => `p.layerview.${key}=${typeof value === "string" ? value : JSON.stringify(value)}`,
   );
-  assert.deepEqual(viewFrom(`#layerview&${parts.join("&")}`, VIEW_DEFAULTS), { ...VIEW_DEFAULTS, ...old });
+  assert.deepEqual(viewFrom(`#layerview&p.layerview.metrics=5&${parts.join("&")}`, VIEW_DEFAULTS), {
+    ...VIEW_DEFAULTS,
+    ...old,
+  });
 });

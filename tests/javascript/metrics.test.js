@@ -39,8 +39,8 @@ test("loss, rate and norm lead, with the norm before and after clipping in one c
 });
 
 test("a run without epochs uses the room for another metric", () => {
-  assert.equal(firstMetrics(metrics(["batch", "epoch"]), 4, 2).length, 3);
-  assert.equal(firstMetrics(metrics(["batch"]), 4, 2).at(-1).name, "eval/f1");
+  assert.equal(firstMetrics(metrics(["batch", "epoch"]), 4).length, 3);
+  assert.equal(firstMetrics(metrics(["batch"]), 4).at(-1).name, "eval/f1");
 });
 
 test("an epoch that is resumed counts once, and a second fit goes on counting", () => {

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import tb_layerview as lv
-from tb_layerview._events import framing
+from tb_layerview._events import framing, summaries
 from tests.files import event_file
 from tests.serving import LOADERS, eventually, tensorboard
 
@@ -21,14 +21,18 @@ def train(rec, steps, value):
         rec.flush()
 
 
-def damaged(directory, change):
-    """A run of four steps whose file is changed in the third record of scalars."""
+def damaged(directory, change, tag=b"scalars/0"):
+    """A run of four steps whose file is changed in the third record of a tag."""
     with lv.Recorder(directory) as rec:
         train(rec, range(4), 1.0)
     file = event_file(directory)
     data = file.read_bytes()
-    frame = [frame for frame in framing.scan(io.BytesIO(data)) if b"scalars/0" in frame.data][2]
-    file.write_bytes(change(data, frame.offset + frame.data.index(b"scalars/0") + 45))
+    frame = [frame for frame in framing.scan(io.BytesIO(data)) if tag in frame.data][2]
+    file.write_bytes(change(data, frame.offset + frame.data.index(tag) + 45))
+
+
+def flip(data, at):
+    return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +43,11 @@ def logdir(tmp_path_factory):
     with lv.Recorder(logdir / "resumed", initial_step=2) as rec:
         train(rec, [3, 4], 2.0)
     damaged(logdir / "torn", lambda data, at: data[:at])
-    damaged(logdir / "flipped", lambda data, at: data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+    damaged(logdir / "flipped", flip)
+    damaged(logdir / "bins", flip, b"shard-0/0")
+    (logdir / "stock").mkdir()
+    points = b"".join(summaries.frame_scalars({"loss": 1.0}, step) for step in range(9))
+    (logdir / "stock/events.out.tfevents.1").write_bytes(flip(points, len(points) // 2))
     with pytest.warns(lv.LayerViewWarning), lv.Recorder(logdir / "deleted") as rec:
         train(rec, range(3), 1.0)
         shutil.rmtree(logdir / "deleted")
@@ -103,11 +111,32 @@ def test_a_torn_file_shows_all_that_precedes_the_tear(board):
     assert eventually(lambda: losses(board, "torn") == {0: 1, 1: 1})
 
 
-def test_a_flipped_byte_never_shows_as_a_wrong_value(board, loader):
-    # The Python loader stops at the damaged record. The Rust one delivers it, and our checksum refuses it.
-    expected = {"python": {0: 1, 1: 1}, "rust": {0: 1, 1: 1, 3: 1}}[loader]
-    assert eventually(lambda: losses(board, "flipped") == expected)
-    assert ("1 record of scalars" in notes(board, "flipped")) == (loader == "rust")
+def test_a_flipped_byte_costs_the_tab_one_record_with_a_note(board):
+    assert eventually(lambda: losses(board, "flipped") == {0: 1, 1: 1, 3: 1})
+    assert "is damaged at byte" in notes(board, "flipped")
+
+
+def test_lost_bins_and_a_damaged_stock_log_have_a_note(board):
+    assert eventually(lambda: weights(board, "bins") == {0: 1, 1: 1, 2: "NaN", 3: 1})
+    assert "is damaged at byte" in notes(board, "bins")
+    assert eventually(lambda: "events.out.tfevents.1 is damaged" in notes(board, "stock"))
+
+
+def test_a_run_is_followed_beyond_damage_that_comes_while_it_is_live(board, logdir, loader):
+    with lv.Recorder(logdir / (run := f"live damage {loader}")) as rec:
+        train(rec, [0], 1.0)
+        assert eventually(lambda: losses(board, run) == {0: 1})
+        with event_file(logdir / run).open("ab") as file:
+            file.write(b"\xff" * 99)
+        for step in (1, 2):
+            train(rec, [step], 1.0)
+            assert eventually(lambda s=step: losses(board, run) == dict.fromkeys(range(s + 1), 1))
+    assert "99 bytes were skipped" in notes(board, run)
+
+
+def test_damage_is_found_under_a_logdir_spec(logdir):
+    with tensorboard("", f"--logdir_spec=named:{logdir / 'flipped'}", loader="python") as board:
+        assert eventually(lambda: losses(board, "named") == {0: 1, 1: 1, 3: 1})
 
 
 def test_a_gap_left_by_bad_storage_shows(board):

@@ -6,6 +6,8 @@ import pytest
 from arviz_stats.base import array_stats
 
 import tb_layerview as lv
+from tb_layerview._core.draws import DrawKey
+from tb_layerview._recorder import active
 from tb_layerview._runs.run import log_of
 from tb_layerview._samplers import pace, sampler
 from tests.chains import by_element, correlated, final, worst
@@ -145,3 +147,12 @@ def test_draws_are_recorded_without_tensorflow_or_arviz(tmp_path):
     run = lv.read_run(tmp_path)
     assert run.draws("mu").shape == (2, 50) and len(run.chain_diagnostics("mu")) == 0
     assert "arviz-stats" in run.notes[0].reason
+
+
+def test_a_resumed_run_that_gets_all_its_elements_back_keeps_its_thinning(tmp_path):
+    draws = correlated((2, 40, 3))
+    with lv.Recorder(tmp_path):
+        sampler.sampler_of(active.current()).append({DrawKey("w"): draws}, every=5)
+    with lv.Recorder(tmp_path, resume="always"):
+        sampler.sampler_of(active.current()).widen({"w": draws.swapaxes(0, 1)})
+    assert lv.read_run(tmp_path).chain_diagnostics("w").thinning[-1] == 5

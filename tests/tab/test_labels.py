@@ -1,11 +1,17 @@
 """Runs are shown under labels that tell them apart, and keep their names."""
 
+import re
+
 import optuna
 import pytest
 from playwright.sync_api import expect
 
 import tb_layerview as lv
 from tb_layerview._cli.main import main
+from tb_layerview._core.tree import Node
+from tb_layerview._events.manifest import Manifest
+from tb_layerview._recorder import active
+from tests.server.asking import wait_until_loaded
 from tests.serving import eventually, tensorboard
 from tests.tab.driving import Tab
 
@@ -54,3 +60,22 @@ def test_a_run_that_is_still_empty_goes_by_its_label(tmp_path, page):
         eventually(lambda: dict(board.get("_tab/runs")["labels"]) == {".": "begun"})
         tab = Tab.open(page, board, runs=["."])
         expect(tab.find(".status")).to_have_text("begun has no metrics or layers yet.")
+
+
+def test_a_caption_names_a_first_output_and_dates_a_figure_that_is_old(tmp_path, page):
+    with lv.Recorder(tmp_path) as rec:
+        # Earlier releases stored the name as an alias.
+        active.current().writer.declare(
+            Manifest(nodes=(Node("new", label="logits"),), aliases={"old/scores": "old"})
+        )
+        rec.log_tensors({"new": [1.0, 3.0], "old": [1.0, 5.0]}, kind="activations", step=10)
+        rec.log_tensors({"new": [1.0, 7.0]}, kind="activations", step=19)
+    with tensorboard(tmp_path) as board:
+        wait_until_loaded(board, {".": 19})
+        tab = Tab.open(page, board, runs=["."]).settle()
+        expect(tab.find('section[data-layer="new"] figure')).to_contain_text(
+            re.compile(r"logits.*std 3(?! at)")
+        )
+        expect(tab.find('section[data-layer="old"] figure')).to_contain_text(
+            re.compile("scores.*std 2 at step 10")
+        )

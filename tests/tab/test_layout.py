@@ -35,7 +35,7 @@ def own_board(tmp_path_factory):
 
 
 def test_metrics_are_ordered_and_compared_by_their_roles(page, own_board):
-    tab = Tab.open(page, own_board, runs=["a", "b"], metrics=9).settle()
+    tab = Tab.open(page, own_board, runs=["a", "b"], pinned=["wait"]).settle()
     shown = tab.find("[data-metric]").evaluate_all("rows => rows.map((row) => row.dataset.metric)")
     assert shown == ["cost", "pace", "push", "odd", "wait"]
     expect(tab.find("th").filter(has_text="last")).to_have_text(["cost last", "odd last"])

@@ -66,7 +66,11 @@ class StockFiles:
         return next((points[-1].value for points in models.values()), None)
 
     def notes(self, directory: str) -> list[Note]:
-        return self._contents(directory).notes
+        contents = self._contents(directory)
+        return contents.notes + [
+            Note(f"{len(points):,} points of {tag!r} have the wrong shape, and are left out.")
+            for tag, points in contents.points[stock.MALFORMED].items()
+        ]
 
     def _contents(self, directory: str) -> _Contents:
         if directory not in self._scanned:

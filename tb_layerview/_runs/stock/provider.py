@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from tensorboard.data import provider
@@ -11,6 +11,7 @@ from tensorboard.data import provider
 from tb_layerview._core.marks import Note
 from tb_layerview._events import metadata, stock
 from tb_layerview._events.stock import Point
+from tb_layerview._events.storage import Location
 
 ALL_POINTS = 2**31 - 1
 """A read must name a size to sample down to."""
@@ -27,7 +28,11 @@ _SAMPLING = Note(
 class StockProvider:
     ordered = False
 
-    def __init__(self, data_provider: Any, context: Any, experiment: str) -> None:
+    def __init__(
+        self, data_provider: Any, context: Any, experiment: str, damaged: Callable[[str], list[Location]]
+    ) -> None:
+        """`damaged` gives those files of a directory that are known to be."""
+        self._damaged = damaged
         self.provider = data_provider
         self.context = context
         self._experiment = experiment
@@ -73,7 +78,8 @@ class StockProvider:
         return None
 
     def notes(self, directory: str) -> list[Note]:
-        return [_SAMPLING]
+        advice = "TensorBoard may stop there, or show a wrong value; read_run skips the damage and reads on."
+        return [*(Note(f"{f.name} is damaged. {advice}") for f in self._damaged(directory)), _SAMPLING]
 
     def call(
         self,

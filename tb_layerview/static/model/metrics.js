@@ -69,13 +69,15 @@ export function metricsOf(runs) {
   return { leading, others: all.filter((metric) => !leading.includes(metric)) };
 }
 
+const FEWEST_METRICS = 2;
+
 /** The leading metrics, and further results for as long as there is `room` for their charts.
- * @param {ReturnType<typeof metricsOf>} metrics @param {number} room @param {number} least metrics to show */
-export function firstMetrics({ leading, others }, room, least) {
+ * @param {ReturnType<typeof metricsOf>} metrics @param {number} room */
+export function firstMetrics({ leading, others }, room) {
   const shown = [...leading];
   for (const metric of others) {
     const charts = [...shown, metric].flatMap(({ sides }) => sides).length;
-    if (shown.length >= least && (charts > room || metric.role === "timing")) break;
+    if (shown.length >= FEWEST_METRICS && (charts > room || metric.role === "timing")) break;
     shown.push(metric);
   }
   return shown;

@@ -15,6 +15,7 @@ import { whole } from "./format.js";
  * @property {boolean} [peaked] whether its gradient norm was kept from every step
  * @property {string} [variety]
  * @property {string} [same_as]
+ * @property {string} [label] the name of a layer's first output
  * @property {boolean} [pictured]
  * @property {[string, string][]} [series] the kinds and splits recorded under this path
  *
@@ -25,7 +26,6 @@ import { whole } from "./format.js";
  * @property {Kind[]} kinds
  * @property {RunNode[]} nodes
  * @property {RunNode[]} data
- * @property {Record<string, string>} output_names of layers' first outputs, by path
  * @property {{path: string, members: number[]}[]} groups
  * @property {{blocks: number[], roles: {name: string, innermost: boolean, layers: number[]}[]}[]} stacks
  * @property {ScalarKey[]} scalars
@@ -42,6 +42,7 @@ import { whole } from "./format.js";
  * @property {number} first
  * @property {number} last
  * @property {number} furthest the last step, superseded points included
+ * @property {number} last_snapshot
  * @property {number[]} resumes
  * @property {{share: number, compile_seconds: number} | null} cost
  * @property {Layout} layout

@@ -46,7 +46,7 @@ export function metricsView() {
 
     // The overview of a large model needs the rest of the first screen.
     const { length } = state.model.nodes;
-    const first = firstMetrics(metrics, CHARTS_IN_A_ROW * (length > 60 ? 1 : length ? 2 : 3), state.metrics);
+    const first = firstMetrics(metrics, CHARTS_IN_A_ROW * (length > 60 ? 1 : length ? 2 : 3));
     const isAsked = (/** @type {Metric} */ { name, scalars }) =>
       state.pinned.includes(name) || scalars.includes(state.metric);
     const always = new Set([...first, ...all.filter(isAsked)]);
@@ -105,9 +105,7 @@ export function metricsView() {
       button.setAttribute("aria-pressed", `${state.groups.includes(button.value)}`);
   }
 
-  watch(["loaded", "metrics", "metric", "search", "pinned", "groups", "view", "colors", "dark"], () =>
-    draw(),
-  );
+  watch(["loaded", "metric", "search", "pinned", "groups", "view", "colors", "dark"], () => draw());
   navigation.addEventListener("metric", () =>
     grid.querySelector(".current")?.scrollIntoView({ block: "nearest" }),
   );

@@ -177,11 +177,7 @@ function heading(layer, ties, reasons) {
 function nameOf(node) {
   if (!node.up) return node.path || "output";
   if (node.role !== "layer") return node.name;
-  const names = state.loaded.map(({ name, layout }) => {
-    const path = node.inRun.get(name)?.path ?? "";
-    return Object.hasOwn(layout.output_names, path) ? layout.output_names[path] : "";
-  });
-  return names.find(Boolean) ?? "output";
+  return [...node.inRun.values()].find(({ label }) => label)?.label ?? "output";
 }
 
 /** @param {Cell} content @param {number} height @param {boolean} named whether it is the first chart of its tensor */
