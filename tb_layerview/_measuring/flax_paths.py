@@ -18,14 +18,16 @@ _CALL = re.compile(r"(?:(.+)/)?__call__/(\d+)(?:/(.+))?")
 class Renamed(NamedTuple):
     paths: dict[str, str]
     """The model's path for each of the tree's."""
-    aliases: dict[str, str]
-    """The same in short, for the manifest."""
     states: set[str]
     """The model's paths of moving statistics."""
 
+    @property
+    def changed(self) -> bool:
+        return any(own != path for own, path in self.paths.items())
+
 
 def unchanged(own: Iterable[str]) -> Renamed:
-    return Renamed({path: path for path in own}, {}, set())
+    return Renamed({path: path for path in own}, set())
 
 
 def renamed(own: Iterable[str]) -> Renamed:
@@ -35,10 +37,10 @@ def renamed(own: Iterable[str]) -> Renamed:
         new = path
         if (match := _COLLECTION.fullmatch(path)) and match[1] != "opt_state":
             model, collection, below = match.groups("")
-            new, found.aliases[paths.join(model, collection)] = paths.join(model, below), model
+            new = paths.join(model, below)
             found.states.update([new] if collection == _STATE else [])
         if match := _CALL.fullmatch(new):
-            new = found.aliases[path] = _of_call(*match.groups(""))
+            new = _of_call(*match.groups(""))
         found.paths[path] = new
     if len(set(found.paths.values())) < len(found.paths):
         return unchanged(found.paths)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,8 +11,6 @@ import jax
 import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
-
-from tb_layerview._core.guard import attempt
 
 
 class Copies:
@@ -98,7 +97,8 @@ class JaxTracer:
         if self.used:
             jax.effects_barrier()
         if self.has_pure_calls:
-            with attempt():  # A step that has failed is for its caller to find.
+            # A step that has failed is for its caller to find, and another thread may donate an array.
+            with contextlib.suppress(RuntimeError):
                 jax.block_until_ready(jax.live_arrays())
 
 

@@ -44,8 +44,7 @@ class TorchAdapter(Adapter):
         tensor = _plain(value)
         if tensor.layout != torch.strided:
             tensor = tensor.to_dense()
-        array: NDArray[Any] = (tensor.float() if _unknown_to_numpy(tensor) else tensor).numpy(force=True)
-        return array
+        return _view((tensor.float() if _unknown_to_numpy(tensor) else tensor).cpu())
 
     def hold(self, value: Any) -> Held:
         if self.on_host(value) or self.is_spread(value):
@@ -70,7 +69,7 @@ class TorchAdapter(Adapter):
         tensors = [_plain(value) for value in values]
         tensors = [x if x.layout == torch.strided else x.to_sparse_coo().coalesce().values() for x in tensors]
         found: list[Hashable] = [
-            checksum(x.reshape(-1).view(torch.uint8).numpy()) if self.on_host(x) else x._version
+            checksum(_view(x.reshape(-1).view(torch.uint8))) if self.on_host(x) else x._version
             for x in tensors
         ]
         # A change through `.data` leaves the version as it is.
@@ -102,7 +101,7 @@ class TorchAdapter(Adapter):
 
     def pieces(self, value: Any) -> list[Piece]:
         if value.dtype == torch.bfloat16:
-            return [host_piece(value.resolve_neg().view(torch.int16).numpy(), bfloat16_bits=True)]
+            return [host_piece(_view(value.resolve_neg().view(torch.int16)), bfloat16_bits=True)]
         if value.numel() > STRETCH and _unknown_to_numpy(value):
             return [_NarrowFloats(value.reshape(-1))]
         return [host_piece(self.to_numpy(value))]
@@ -123,6 +122,11 @@ def own_share(value: Any) -> Any:
         i for i, each in zip(place, value.placements, strict=True) if each.is_replicate()
     )
     return _plain(value) if first else _plain(value).new_empty(0)
+
+
+def _view(tensor: Any) -> NDArray[Any]:
+    """Of a tensor in host memory. `Tensor.numpy` would leave its storage unresizable for good."""
+    return np.from_dlpack(tensor.resolve_conj().resolve_neg())
 
 
 def _is_distributed(value: Any) -> bool:
@@ -150,10 +154,10 @@ class _NarrowFloats:
         self.size: int = flat.numel()
 
     def take(self, positions: NDArray[np.int64]) -> NDArray[np.float64]:
-        return np.asarray(self._flat[torch.as_tensor(positions)].double())
+        return _view(self._flat[torch.as_tensor(positions)].double())
 
     def tally(self, grid: Grid) -> tally.Tally:
-        return tally.merge([host_piece(p.float().numpy()).tally(grid) for p in self._flat.split(STRETCH)])
+        return tally.merge([host_piece(_view(p.float())).tally(grid) for p in self._flat.split(STRETCH)])
 
 
 ADAPTER = TorchAdapter()

@@ -1,29 +1,43 @@
-"""The stack of active sessions: one for the process, the newest on top."""
+"""The active sessions. A thread records to the newest of its own, or else to the newest of all."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
 from tb_layerview._core.locks import ProcessLock
 from tb_layerview._session.session import Session
 
-_stack: tuple[tuple[Session, Callable[[], bool]], ...] = ()
+
+class _Entry(NamedTuple):
+    session: Session
+    is_running: Callable[[], bool]
+    thread: threading.Thread
+
+
+_stack: tuple[_Entry, ...] = ()
 _lock = ProcessLock()
 
 
-def current() -> Session | None:
-    return next((session for session, running in reversed(_stack) if not session.closed and running()), None)
+def current(tracer: threading.Thread | None = None) -> Session | None:
+    """A compiled function calls the host from its library's threads, and so names the one that traced it."""
+    threads = threading.current_thread(), tracer
+    entries = sorted(_stack, key=lambda entry: [entry.thread is each for each in threads])
+    return next((e.session for e in reversed(entries) if not e.session.closed and e.is_running()), None)
 
 
 def push(session: Session, is_running: Callable[[], bool] = lambda: True) -> None:
-    """`is_running` is for a loop that may raise without closing its session."""
+    """Until it closes. `is_running` is for a loop that may raise without closing its session."""
     global _stack
     with _lock:
-        others = (entry for entry in _stack if entry[0] is not session and not entry[0].closed)
-        _stack = (*others, (session, is_running))
+        _remove(session)
+        _stack = (*_stack, _Entry(session, is_running, threading.current_thread()))
+    session.writer.is_at_work = is_running
+    session.after_close.append(lambda: _remove(session))
 
 
-def remove(session: Session) -> None:
+def _remove(session: Session) -> None:
     global _stack
     with _lock:
-        _stack = tuple(entry for entry in _stack if entry[0] is not session)
+        _stack = tuple(entry for entry in _stack if entry.session is not session)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -10,21 +11,18 @@ from tb_layerview._core.errors import ArgumentTypeError, LayerViewError
 from tb_layerview._core.kinds import KINDS, WEIGHTS
 from tb_layerview._core.limits import check_name
 from tb_layerview._core.series import check_choice
-from tb_layerview._events.storage import locate
 from tb_layerview._health.finding import Finding
 from tb_layerview._measuring import tracing, trees
 from tb_layerview._measuring.dispatch import adapter_of
 from tb_layerview._media import embeddings, pixels
 from tb_layerview._media.gallery import gallery_of
-from tb_layerview._media.stock_scalars import mirror_scalars
 from tb_layerview._recorder import active, running_step, stalled_step, user_trees
+from tb_layerview._recorder.opening import open_run
 from tb_layerview._samplers.arguments import check_block
 from tb_layerview._samplers.sampler import Sampler, sampler_of
-from tb_layerview._session import arguments, frequency, resuming, workers
-from tb_layerview._session.live import Reaction
-from tb_layerview._session.schedule import Schedule
+from tb_layerview._session import arguments
+from tb_layerview._session.options import RunOptions
 from tb_layerview._session.session import Session
-from tb_layerview._writing.segment import check_writable
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -59,18 +57,10 @@ class Recorder:
         on_finding: Callable[[Finding], object] | None = None,
         stop_on: str | None = None,
     ) -> None:
-        location = locate(log_dir)
-        schedule = Schedule(frequency.parse(histogram_freq, epochs=False), arguments.check_overhead(overhead))
-        settings = arguments.check_config(config)
-        request = resuming.Request.of(resume, initial_step)
-        images = arguments.check_flag(write_images, "write_images")
-        reaction = Reaction.of(on_finding, stop_on)
-        if workers.is_chief():
-            check_writable(location)
-        self._session = Session(location, resuming.decide(location, request), schedule, settings, reaction)
-        mirror_scalars(self._session)
-        if images:
-            self._session.tensors.picture = gallery_of(self._session).weight
+        shared = log_dir, histogram_freq, overhead, config, resume, on_finding, stop_on
+        self._session = open_run(RunOptions.of(*shared, initial_step, write_images, epochs=False))
+        remembered = weakref.ref(self)
+        self._session.writer.is_at_work = lambda: remembered() is not None
 
     def __enter__(self) -> Self:
         tracing.await_host_calls()
@@ -88,12 +78,13 @@ class Recorder:
     @step.setter
     def step(self, step: int) -> None:
         tracing.await_host_calls()
-        self._session.step = arguments.check_step(step)
+        self._session.steps.set(arguments.check_step(step))
 
     @property
     def should_stop(self) -> bool:
         """Whether a finding has met `stop_on`. Of several workers, each must read it on every step."""
-        return self._session.live.should_stop(self.step)
+        running_step.now(self._session)
+        return self._session.should_stop()
 
     def due(self, step: int | None = None) -> bool:
         """Whether the schedule wants a snapshot at this step; always the same for the same step."""
@@ -169,12 +160,9 @@ class Recorder:
 
     def close(self) -> None:
         """Flushes and ends the run. Closing twice is harmless."""
-        try:
-            with self._session.guard("Cannot log from a compiled function"):
-                tracing.await_host_calls()
-            self._session.close()
-        finally:
-            active.remove(self._session)
+        with self._session.guard("Cannot log from a compiled function"):
+            tracing.await_host_calls()
+        self._session.close()
 
     def _open(self) -> Session:
         if self._session.closed:
@@ -189,13 +177,23 @@ def step_of(session: Session, step: object) -> int:
     return running_step.now(session) if step is None else arguments.check_step(step)
 
 
-def log_scalars(session: Session, values: object, step: object, split: object, view: str) -> None:
-    """Checks a user's arguments and records them."""
-    held, at = arguments.hold_scalars(values), step_of(session, step)
-    session.scalars.add_users(held, at, check_name(split, "split"), view)
-    if split == "train" and view == "batch":
-        session.first_batch_is(at)
+def log_scalars(
+    session: Session, values: object, step: object, split: object, view: str, running: int | None = None
+) -> None:
+    """Checks a user's arguments and records them. A compiled function knows which step is `running`."""
+    held, steps = arguments.hold_scalars(values), session.steps
+    at = step_of(session, step) if running is None or step is not None else running
+    of_training = split == "train" and view == "batch"
+    if of_training:
+        session.scalars.declare_by_name(held)
+        own = steps.of_batch(held) if running is None else running
+        at = max(own, 0) if step is None else at
+        loss = next((name for name in held if session.scalars.roles[name].is_training_loss), None)
+        steps.follow(at, own, loss)
         stalled_step.count(session, held, at)
+    session.scalars.add_users(held, at, check_name(split, "split"), view)
+    if of_training and loss:
+        steps.catch_up()
     session.live.after_logging(at, broken=session.writer.has_broken_loss)
 
 

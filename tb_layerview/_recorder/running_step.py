@@ -28,15 +28,17 @@ class _Function:
         self._step = 0
 
     def step(self, call: object, session: Session) -> int:
-        begun = session.extension(_Begun, _Begun)
+        # The loop's own numbers may move the steps between two calls, so these are kept without the moves.
+        begun, moved = session.extension(_Begun, _Begun), session.steps.moved
+        done = session.steps.done - moved
         if self.next_step is None:
             # It may be a branch of such a function.
-            return begun.steps[1] if begun.steps[0] == session.step else session.step
+            return (begun.steps[1] if begun.steps[0] == done else done) + moved
         if call in self._ran or not self._ran:
-            self._ran, self._step = set(), self.next_step(session)
-            begun.steps = session.step, self._step
+            self._ran, self._step = set(), self.next_step(session) - moved
+            begun.steps = done, self._step
         self._ran.add(call)
-        return self._step
+        return self._step + moved
 
 
 _functions: weakref.WeakKeyDictionary[Any, _Function] = weakref.WeakKeyDictionary()

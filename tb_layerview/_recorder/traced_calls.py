@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -37,10 +38,10 @@ def due(tracer: Tracer, step: Any) -> Any:
     if _refused(tracer):
         return tracer.constant(False)
     operands, rebuild = _stage(tracer, [_checked_step(step)])
-    running = running_step.for_call(tracer.function())
+    running, thread = running_step.for_call(tracer.function()), threading.current_thread()
 
     def host(*arrays: Any) -> bool:
-        if session := active.current():
+        if session := active.current(thread):
             with session.guard("Cannot tell whether a snapshot is due"):
                 (given,), now = rebuild(arrays), running(session)
                 return session.schedule.due(now if given is None else arguments.check_step(given))
@@ -67,33 +68,35 @@ def log(
         return tracer.skip()
     names = {kind: list(values) for kind, values in groups.items()}
     operands, rebuild = _stage(tracer, [step, *(x for values in groups.values() for x in values.values())])
-    running = running_step.for_call(tracer.function())
+    running, thread = running_step.for_call(tracer.function()), threading.current_thread()
     of_jax = any(map(user_trees.is_of_jax, groups.values()))
 
     def host(*arrays: Any) -> None:
-        if session := active.current():
+        if session := active.current(thread):
             found = iter(rebuild(arrays))
             given, now = next(found), running(session)
-            at = now if given is None else given
             session.tensors.describe(nodes)
             for kind, listed in names.items():
-                entry = capture.Captured(kind, split, at, {name: next(found) for name in listed})
-                record(session, entry, of_jax=of_jax)
+                entry = capture.Captured(kind, split, given, {name: next(found) for name in listed})
+                record(session, entry, now, of_jax=of_jax)
 
     return tracer.call(host, operands)
 
 
-def record(session: Session, entry: capture.Captured, *, of_jax: bool = False) -> None:
+def record(session: Session, entry: capture.Captured, running: int, *, of_jax: bool = False) -> None:
     """Records values that a traced function gave. It is too late to raise, so faults are warnings."""
     with session.guard("Cannot log from a compiled function"):
         number = None if entry.step is None else adapter_of(entry.step).to_numpy(entry.step).item()
         if number == capture.NOT_TAKEN:
             return
-        step = session.step if number in (None, capture.RUNNING) else arguments.check_step(number)
+        step = None if number in (None, capture.RUNNING) else arguments.check_step(number)
         if entry.kind in capture.SCALARS:
-            recorder.log_scalars(session, entry.values, step, entry.split, capture.SCALARS[entry.kind])
+            recorder.log_scalars(
+                session, entry.values, step, entry.split, capture.SCALARS[entry.kind], running
+            )
         else:
-            user_trees.add(session, entry.values, entry.kind, step, entry.split, of_jax=of_jax)
+            at = running if step is None else step
+            user_trees.add(session, entry.values, entry.kind, at, entry.split, of_jax=of_jax)
 
 
 def _capture(taken: capture.Capture, entry: capture.Captured) -> None:

@@ -24,7 +24,7 @@ def add(
 ) -> None:
     names = names_for(session, tensors)
     renamed = {names.paths[path]: tensor for path, tensor in tensors.items()}
-    if (of_jax or names.aliases) and TABLE[kind].in_tree:
+    if (of_jax or names.changed) and TABLE[kind].in_tree:
         nodes = [
             _node(path, renamed[path], kind, names.states) for path in flax_paths.in_order(list(renamed))
         ]
@@ -35,10 +35,8 @@ def add(
 def names_for(session: Session, own: Iterable[str]) -> flax_paths.Renamed:
     """A run that was begun with Flax's own paths keeps them when it is resumed."""
     names = flax_paths.renamed(own)
-    if names.aliases and flax_paths.renamed(session.start.origins).aliases:
-        return flax_paths.unchanged(names.paths)
-    session.tensors.alias(names.aliases)
-    return names
+    begun_so = names.changed and flax_paths.renamed(session.start.origins).changed
+    return flax_paths.unchanged(names.paths) if begun_so else names
 
 
 def _node(path: str, tensor: Any, kind: str, states: set[str]) -> Node:

@@ -17,7 +17,7 @@ from tb_layerview._events.bookmarks import Anchor, Bookmark
 from tb_layerview._events.metadata import SegmentName
 from tb_layerview._events.scanning import Scan
 from tb_layerview._events.storage import Location
-from tb_layerview._writing import writer
+from tb_layerview._writing import heartbeat, writer
 
 _LOOKS = 6
 """How often a directory is listed while waiting for its writer's next data."""
@@ -41,8 +41,9 @@ class _Stored:
         self.directory = directory
         self.names = directory.files()
         self._events = [directory / name for name in self.names if files.is_event_file(name)]
-        self.stamp = (len(self._events), files.written_at(self._events[-1]) if self._events else 0.0)
-        """Changes with every write."""
+        written = files.written_at(self._events[-1]) if self._events else 0.0
+        self.stamp = (len(self._events), max(written, heartbeat.latest(directory, self.names)))
+        """Changes with every write, and every heartbeat."""
 
     @cached_property
     def _stored(self) -> tuple[Bookmark, list[Anchor]] | None:

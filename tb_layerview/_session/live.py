@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tb_layerview._core import messages
 from tb_layerview._core.errors import ArgumentTypeError
-from tb_layerview._core.guard import Guard, attempt
+from tb_layerview._core.guard import Guard
 from tb_layerview._core.locks import ProcessLock
 from tb_layerview._core.series import check_choice
 from tb_layerview._events import metadata
@@ -54,11 +54,10 @@ class Reaction:
 
 def small_history(log_dir: Location, start: resuming.Start) -> Sequence[Part]:
     """The segments that `start` continues, if they are on a local disk and quick to read."""
-    with attempt():
-        if start.continues and start.supersedes and log_dir.appendable:
-            files = Path((log_dir / metadata.DIRECTORY).path).glob(f"{start.segment.run}*/*")
-            if sum(file.stat().st_size for file in files) <= _MOST_HISTORY:
-                return resuming.read_log(log_dir, start.segment).parts
+    if start.continues and start.supersedes and log_dir.appendable:
+        files = Path((log_dir / metadata.DIRECTORY).path).glob(f"{start.segment.run}*/*tfevents*")
+        if sum(file.stat().st_size for file in files) <= _MOST_HISTORY:
+            return resuming.read_log(log_dir, start.segment).parts
     return ()
 
 

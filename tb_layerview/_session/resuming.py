@@ -64,6 +64,8 @@ class Start:
     """Whether `step` is the end of the log for want of anything better."""
     provisional: bool = False
     """Whether a sampler may yet resume from a checkpoint instead, so that `message` must wait."""
+    cut_off: int | None = None
+    """The last step of the run that is continued, if its writer was killed."""
 
     @property
     def continues(self) -> bool:
@@ -129,7 +131,8 @@ def _decide(
 
     def continuing(run: str, earlier: EarlierRun, step: int, reason: str) -> Start:
         start = _following(earlier, step, f"continuing run {named(run)} from step {step:,} ({reason})")
-        return replace(start, assumed=reason == _ALWAYS)
+        course = earlier.course
+        return replace(start, assumed=reason == _ALWAYS, cut_off=None if course.closed else course.last_step)
 
     obstacle = f"{log_dir} is in use"
     recorded = evidence.recorded if request == Request("auto", None) else None

@@ -23,6 +23,8 @@ from tb_layerview._writing.segment import SegmentWriter
 
 _LONGEST_WAIT = 1.0
 """Seconds that values stay on a device for a transfer that is made anyway."""
+_MOST_BATCHES = 1024
+"""Of one step. A loop may never advance its step."""
 
 
 class _Waiting(NamedTuple):
@@ -47,7 +49,7 @@ class ScalarLog:
         self._writer, self._guard, self._budget = writer, guard, budget
         self._lock = ProcessLock()
         self._waiting: list[_Waiting] = []
-        self._losses: dict[int, dict[str, float]] = {}
+        self._losses: dict[int, dict[str, list[float]]] = {}
         """Of two steps, since a compiled step may log its loss before the one before it is judged."""
 
     def declare(self, roles: Mapping[str, ScalarRole]) -> None:
@@ -88,9 +90,9 @@ class ScalarLog:
         return bool(self._waiting)
 
     def losses(self, step: int) -> dict[str, float]:
-        """The training losses of a step that is among the latest to have any."""
+        """The training losses of a step that is among the latest to have any, as means over its batches."""
         self.flush()
-        return self._losses.get(step, {})
+        return {name: sum(own) / len(own) for name, own in self._losses.get(step, {}).items()}
 
     def fetch_along(self, tensor: Any) -> NDArray[Any]:
         """`tensor` on the host. The values that wait cross in the same transfer."""
@@ -140,7 +142,9 @@ class ScalarLog:
 
     def _keep_losses(self, step: int, values: Mapping[str, float | NDArray[Any]]) -> None:
         if losses := {n: mean_of(x) for n, x in values.items() if self.roles[n].is_training_loss}:
-            self._losses.setdefault(step, {}).update(losses)
+            for name, loss in losses.items():
+                own = self._losses.setdefault(step, {}).setdefault(name, [])
+                own[:] = *own[-_MOST_BATCHES:], loss
             if len(self._losses) > 2:
                 del self._losses[next(iter(self._losses))]
 

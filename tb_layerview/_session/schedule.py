@@ -32,6 +32,8 @@ class Schedule:
         self._spent_before = 0.0
         self._cost = math.inf
         self._postponed = False
+        self._offset = 0
+        """Of the run's steps from the count that decisions are made by."""
 
     def due(self, step: int, first: int | None = None, *, compiling: float = 0.0) -> bool:
         """Whether to take a snapshot at `step`; always the same answer for the same step.
@@ -39,7 +41,7 @@ class Schedule:
         A loop that runs the steps from `first` to `step` as one asks for all of them at once.
         `compiling` is the seconds of a compile that a snapshot would need at this step, and not at others.
         """
-        first = step if first is None else first
+        first, step = (step if first is None else first) - self._offset, step - self._offset
         unit, every = self.frequency
         with self._lock:
             self.budget.begin()
@@ -55,10 +57,19 @@ class Schedule:
     def grant(self, step: int) -> None:
         """Makes `due` true for a step whose snapshot has another cause, and is not charged."""
         with self._lock:
-            if step not in self._due:
-                self._due.add(step)
+            if step - self._offset not in self._due:
+                self._due.add(step - self._offset)
                 self._begin_snapshot()
             self.budget.exempt = True
+
+    def move(self, by: int, *, count_anew: bool) -> None:
+        """The run's steps are renumbered. Unless it is to `count_anew`, the same updates stay due."""
+        with self._lock:
+            if count_anew:
+                self._due, self._first_step = {step + by for step in self._due}, self._first_step + by
+                self._latest = None if self._latest is None else self._latest + by
+            else:
+                self._offset += by
 
     def due_after_epoch(self, epoch: int) -> bool:
         """`epoch` is 0-based."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -14,38 +14,40 @@ from tb_layerview._core.guard import Guard
 from tb_layerview._core.locks import ProcessLock
 from tb_layerview._core.version import VERSION
 from tb_layerview._events.manifest import Manifest
-from tb_layerview._events.storage import Location
 from tb_layerview._measuring import drift
+from tb_layerview._runs.part import Part
 from tb_layerview._session import exits, trials, workers
 from tb_layerview._session.budget import CHECKS
-from tb_layerview._session.live import Live, Reaction, small_history
+from tb_layerview._session.found_settings import shareable
+from tb_layerview._session.live import Live, small_history
 from tb_layerview._session.notes import Notes
+from tb_layerview._session.options import RunOptions
 from tb_layerview._session.resuming import Start
 from tb_layerview._session.scalars import ScalarLog
 from tb_layerview._session.schedule import Schedule
+from tb_layerview._session.steps import Steps
 from tb_layerview._session.summary import SummarizingWriter
 from tb_layerview._session.tensors import TensorLog
 from tb_layerview._session.worker_group import WorkerGroup
 
 _LIBRARIES = ("keras", "tensorflow", "jax", "torch", "numpy")
+_CHECKPOINT_SECONDS = 1.0
 _T = TypeVar("_T")
 _lock = ProcessLock()
 
 
 class Session:
     def __init__(
-        self,
-        log_dir: Location,
-        start: Start,
-        schedule: Schedule,
-        config: Mapping[str, Any],
-        reaction: Reaction,
+        self, options: RunOptions, start: Start, found: Callable[[], Mapping[str, Any]] | None
     ) -> None:
+        """`found` gives the settings that a callback finds. Without it the run keeps those that it has."""
         job = workers.job()
-        self.log_dir = log_dir
+        self.log_dir = log_dir = options.log_dir
         self.start = start
-        self.step = start.step
-        self.schedule = schedule
+        self.steps = Steps(
+            start.step, self._renumber, lambda reason: self.notes.add(reason), assumed=start.assumed
+        )
+        self.schedule = schedule = Schedule(options.frequency, options.overhead)
         self.notes: Notes = Notes(lambda mark: self.writer.mark(mark), lambda: self.step)
         self.group = WorkerGroup(job, lambda reason: self.notes.warn(reason, "workers")) if job else None
         self.writer: SummarizingWriter = SummarizingWriter(
@@ -58,36 +60,50 @@ class Session:
         )
         self.scalars = ScalarLog(self.writer, self.guard, schedule.budget)
         self.tensors = TensorLog(self.writer, schedule, self.guard, self.group, drift.Origins(start.origins))
-        earlier = small_history(log_dir, start) if self.writer.writes else ()
-        self.live = Live(
-            self.writer.summary if self.writer.writes else None,
-            earlier,
-            reaction,
-            schedule.budget,
-            self.guard,
-        )
+        self.earlier: Sequence[Part] = ()
+        """The segments that this one continues, if they are quick to read."""
+        with self.guard("Cannot read the run that is continued"):
+            self.earlier = small_history(log_dir, start) if self.writer.writes else ()
+        summary = self.writer.summary if self.writer.writes else None
+        self.live = Live(summary, self.earlier, options.reaction, schedule.budget, self.guard)
         self.closed = False
         self.before_close: list[Callable[[], None]] = []
         """Called in order by `close`, while writing is still possible."""
+        self.after_close: list[Callable[[], None]] = []
         self.before_flush: list[Callable[[], None]] = [self.scalars.flush]
         """They hand over what has been held back."""
         self._extensions: dict[type, Any] = {}
         self._pid = os.getpid()
 
-        if self.group:
-            self.step, schedule.agree = self.group.first_step(start.step), self.group.agree
-            self.live.agree = self.group.agree_to_stop
+        if group := self.group:
+            self.step, schedule.agree = group.first_step(start.step), group.agree
+            # A loop may log on the first worker alone, and then its numbers move only that one's steps.
+            self.live.agree = lambda step, own: group.agree_to_stop(step - self.steps.moved, own)
             self.start = replace(start, step=self.step)
             self.notes.add(
-                f"The job has {self.group.size} workers. Sharded tensors are merged from all of them; "
+                f"The job has {group.size} workers. Sharded tensors are merged from all of them; "
                 "activations and the values that a batch logs are the first worker's alone."
             )
-        settings = {**trials.settings(), **config}
+        settings: dict[str, Any] = {}
+        with self.guard("Cannot read the run's settings"):
+            settings = trials.settings()
+            settings |= shareable(found()) if found else {}
+        settings |= options.config if found else {}
         self.writer.open(Manifest(start.step if start.supersedes else None, settings, _versions()))
+        self._mark_hole(self.step)
         if not start.provisional:
             self.announce()
         # The writer's thread holds the guard, and through it this object, until all is written.
         exits.close_at_exit(self)
+
+    @property
+    def step(self) -> int:
+        """The latest that is finished."""
+        return max(self.steps.done, 0)
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self.steps.done = step
 
     @property
     def guard(self) -> Guard:
@@ -113,20 +129,30 @@ class Session:
         self.tensors.origins = drift.Origins(start.origins)
         self.announce()
 
-    def first_batch_is(self, step: int) -> None:
-        """A loop that was restored from a checkpoint may start before the end of its log."""
-        if self.start.assumed:
-            before = step < self.start.step
-            self.start = replace(
-                self.start, step=max(step - 1, 0) if before else self.start.step, assumed=False
-            )
-            if before:
-                self.writer.declare(Manifest(self.start.step))
+    def _renumber(self, by: int, since: int | None) -> None:
+        """A loop that was restored from a checkpoint may start before the end of its log, or after it."""
+        self.schedule.move(by, count_anew=since is None and self.group is None)
+        if since is None or by < 0:
+            step = max((self.start.step if since is None else since - 1) + by, 0)
+            self._mark_hole(step)
+            if step < self.start.step:
+                self.start = replace(self.start, step=step)
+                self.writer.declare(Manifest(step))
 
-    def flush(self) -> None:
+    def should_stop(self) -> bool:
+        self.steps.catch_up()
+        return self.live.should_stop(self.step)
+
+    def flush(self, patience: float | None = None) -> None:
         if not self.closed:
             self._hand_over()
-            self.writer.flush()
+            self.writer.flush(patience=patience)
+
+    def checkpoint(self) -> None:
+        """The loop saves its state. A resume goes on from there, so the log must have come as far."""
+        if not self.steps.in_doubt:
+            with self.guard("Cannot write the log at a checkpoint"):
+                self.flush(_CHECKPOINT_SECONDS)
 
     def close(self) -> None:
         if self.closed or self._pid != os.getpid():
@@ -142,13 +168,25 @@ class Session:
         self._hand_over()
         self.closed = True
         self.writer.mark(marks.Closed(self.step))
-        self.writer.flush(closing=True)
-        if self.start.supersedes:
-            self.live.finish()
+        try:
+            self.writer.flush(closing=True)
+            if self.start.supersedes:
+                self.live.finish()
+        finally:
+            while self.after_close:
+                self.after_close.pop()()
 
     def _hand_over(self) -> None:
+        self.steps.end_doubt()
+        self.steps.catch_up(whole=True)
         for flush in self.before_flush:
             flush()
+
+    def _mark_hole(self, step: int) -> None:
+        last = self.start.cut_off
+        if last is not None and last < step and self.start.supersedes:
+            self.start = replace(self.start, cut_off=None)
+            self.writer.mark(marks.Gap(last + 1, step, "the process was killed before it had written them."))
 
     def announce(self) -> None:
         """Says once which run this is."""

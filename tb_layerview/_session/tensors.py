@@ -37,21 +37,22 @@ class TensorLog:
     def describe(self, nodes: Iterable[Node]) -> None:
         self._writer.declarations.describe(nodes)
 
-    def alias(self, names: Mapping[str, str]) -> None:
-        self._writer.declarations.aliases(names)
+    def add(self, values: Mapping[str, Any], kind: str, step: int, split: str = "train") -> None:
+        """Summarizes the tensors, which are by path, before it returns."""
+        self.add_histograms(self.measure(values, kind, step, split), kind, step, split)
 
-    def add(
+    def measure(
         self,
         values: Mapping[str, Any],
         kind: str,
         step: int,
         split: str = "train",
         known: Histograms | None = None,
-    ) -> Histograms:
-        """Summarizes the tensors, which are by path, before it returns. The `known` ones are not measured."""
+    ) -> dict[str, Histogram]:
+        """The `known` ones are not measured."""
         self._writer.declarations.numbers(values, kind, split)  # A limit raises before anything is measured.
         found = dict(known or {})
-        with self.measuring(kind, step, split, found) as measurements:
+        with self.measuring(kind, found, split) as measurements:
             for path, value in values.items():
                 if path not in found:
                     with measurements.reading(path):
@@ -65,17 +66,16 @@ class TensorLog:
 
     @contextlib.contextmanager
     def measuring(
-        self, kind: str, step: int, split: str = "train", found: dict[str, Histogram] | None = None
+        self, kind: str, found: dict[str, Histogram], split: str = "train"
     ) -> Iterator[Measurements]:
-        """Records the tensors that the block adds, beside those `found` so far. It is timed as a snapshot."""
-        found = {} if found is None else found
+        """Puts the histograms of the tensors that the block adds into `found`. It is timed as a snapshot."""
         origins = self.origins if kind == WEIGHTS and split == "train" else None
         with self._schedule.timed():
             measurements = Measurements(kind, self._guard, self._group, origins, writes=self._writer.writes)
             yield measurements
             found.update(measurements.histograms())
-            self.add_histograms(found, kind, step, split)
 
     def add_histograms(self, histograms: Histograms, kind: str, step: int, split: str = "train") -> None:
         if histograms:
-            self._writer.histograms(histograms, kind, step, split, self.origins.take_fresh())
+            with self._schedule.timed():
+                self._writer.histograms(histograms, kind, step, split, self.origins.take_fresh())

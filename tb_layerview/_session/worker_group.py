@@ -6,6 +6,7 @@ does not take part then costs the others a bounded wait, and cannot hang or diso
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import json
@@ -115,7 +116,7 @@ class WorkerGroup:
         """Tells the others not to wait for this worker again."""
         if self.together:
             self._pid = None
-            with attempt():  # The store ends with the process that hosts it.
+            with contextlib.suppress(*self._store.errors):  # It ends with the process that hosts it.
                 self._store.put(f"{self._prefix}gone.{self.rank}", b"1")
 
     def _round(self, topic: str) -> str:

@@ -16,6 +16,9 @@ from typing import Any, Protocol
 class Store(Protocol):
     """No call waits for another worker."""
 
+    errors: tuple[type[Exception], ...]
+    """What a call raises once the store is gone."""
+
     def put(self, key: str, value: bytes) -> None: ...
     def get(self, key: str) -> bytes | None: ...
     def delete(self, key: str) -> None: ...
@@ -49,6 +52,7 @@ def _torch_job() -> Job | None:
 
 class _TorchStore:
     def __init__(self, distributed: Any) -> None:
+        self.errors: tuple[type[Exception], ...] = (RuntimeError,)
         self._store = distributed.distributed_c10d._get_default_store()
 
     def put(self, key: str, value: bytes) -> None:
@@ -70,6 +74,7 @@ def _jax_job() -> Job | None:
 
 class _JaxStore:
     def __init__(self, client: Any) -> None:
+        self.errors: tuple[type[Exception], ...] = (RuntimeError,)
         self._client = client
 
     def put(self, key: str, value: bytes) -> None:
@@ -104,6 +109,7 @@ class _TensorFlowStore:
     """It holds text, and neither overwrites nor looks without waiting."""
 
     def __init__(self, context: Any) -> None:
+        self.errors: tuple[type[Exception], ...] = (sys.modules["tensorflow"].errors.OpError,)
         self._context = context
 
     def put(self, key: str, value: bytes) -> None:

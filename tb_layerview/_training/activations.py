@@ -91,16 +91,15 @@ class Activations:
             for key, output in other.outputs.items():
                 self.outputs.setdefault(key, Output(output.name, output.shape)).calls += output.calls
 
-    def by_path(self) -> tuple[dict[str, Output], dict[str, str]]:
-        """A layer's first output is under its path, and the others below it. Also the other names of each."""
+    def by_path(self) -> dict[str, Output]:
+        """A layer's first output is under its path, and the others below it by their names or positions."""
         firsts = dict(sorted(self.outputs, reverse=True))
         found: dict[str, Output] = {}
-        aliases: dict[str, str] = {}
         for (layer, position), output in self.outputs.items():
-            names = [paths.join(layer, output.name)] if output.name else []
-            names = [name for name in names if name not in self._tree.nodes and name not in found]
-            names += [paths.join(layer, f"output_{position}")] if position else []
-            path = (layer or "output") if position == firsts[layer] else names[0]
+            path = paths.join(layer, output.name)
+            if position == firsts[layer]:
+                path = layer or "output"
+            elif not output.name or path in self._tree.nodes or path in found:
+                path = paths.join(layer, f"output_{position}")
             found[path] = output
-            aliases.update((name, path) for name in names if name != path)
-        return found, aliases
+        return found

@@ -9,6 +9,7 @@ import numpy as np
 from tb_layerview._core import marks
 from tb_layerview._core.guard import attempt, cause_of
 from tb_layerview._session.notes import Notes
+from tb_layerview._training.step import Step
 from tb_layerview._training.step_report import FiniteFlags, GradientNorms, Origin, SecondLook, StepReport
 
 
@@ -38,12 +39,12 @@ class FirstNonFinite:
                 self._look = report.second_look() if report.second_look else self._look
             if outcome.error:
                 self._notes.add(
-                    f"Step {report.step:,} could not be repeated to find the operation behind its NaN or Inf "
+                    "The step of the first NaN or Inf could not be repeated to find the operation behind it "
                     f"({cause_of(outcome.error)})."
                 )
         return self._look
 
-    def check(self, report: StepReport, loss: float | None) -> marks.NonFinite | None:
+    def check(self, made: Step, report: StepReport, loss: float | None) -> marks.NonFinite | None:
         """The mark, at the first broken step."""
         if not self.is_broken(report, loss):
             if report.flags is not None and not self.found:
@@ -51,10 +52,10 @@ class FirstNonFinite:
             return None
         origin, inferred = self._locate(report, self.look(report), loss)
         self.found = True
-        step, batch = report.step, report.batch
+        step, batch = made.number, made.batch
         if origin.phase == "update":
             step, batch = step - 1, batch - 1 if batch else None
-        return marks.NonFinite(step, origin.path, origin.phase, inferred, report.epoch, batch, *origin[2:])
+        return marks.NonFinite(step, origin.path, origin.phase, inferred, made.epoch, batch, *origin[2:])
 
     def _learn(self, flags: FiniteFlags) -> None:
         self._by_design = self._by_design or set()

@@ -1,9 +1,9 @@
-"""Looks at a run's set-up on a few steps, and writes what it sees as observations."""
+"""Looks at a run's set-up on a few steps, and gives what it sees as observations."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +17,8 @@ from tb_layerview._session.worker_group import WorkerGroup
 from tb_layerview._training import features, losses
 from tb_layerview._training.equal_units import Constants
 from tb_layerview._training.model_tree import ModelTree
-from tb_layerview._training.moving_statistics import Lag
 from tb_layerview._training.replicas import ReplicaCheck
+from tb_layerview._training.step import Step
 from tb_layerview._training.step_report import Read, Sight
 
 _GROWTH = 1.15
@@ -39,14 +39,11 @@ _PLAIN_STEPS = frozenset(itertools.islice(_fibonacci(), 64))
 class Inspection:
     """Of one model. On a plain step, frameworks hand over only what is in host memory."""
 
-    def __init__(self, write: Callable[[observations.Observation], None], group: WorkerGroup | None) -> None:
-        self.active = False
-        """Whether the planned step is inspected."""
-        self._write, self._group = write, group
+    def __init__(self, group: WorkerGroup | None) -> None:
+        self._group = group
         self._first: int | None = None
         self._snapshot = (0, 0)
         """The latest snapshot that is inspected, and the one before, counted from the first step."""
-        self._lag: tuple[int, Lag] | None = None
         self._constants = Constants()
         self._replicas: ReplicaCheck | None = None
         self._flow: dict[str, str] = {}
@@ -55,39 +52,35 @@ class Inspection:
         if self._group and self._replicas is None:
             self._replicas = ReplicaCheck(self._group, tree, read)
 
-    def plan(self, step: int, *, snapshot: bool, urgent: bool) -> None:
-        """Sets `active`. It may be called again for the same step."""
+    def move(self, by: int) -> None:
+        self._first = None if self._first is None else self._first + by
+
+    def plan(self, step: int, *, snapshot: bool, urgent: bool) -> tuple[bool, bool]:
+        """Whether the step is inspected, and whether its weights are too. It may be asked again."""
         self._first = step - 1 if self._first is None else self._first
         age, (latest, before) = step - self._first, self._snapshot
         earlier = before if latest == age else latest
         if snapshot and (urgent or age >= _GROWTH * earlier):
             self._snapshot = age, earlier
-        self.active = self.is_deep(step) or age in _PLAIN_STEPS
-
-    def is_deep(self, step: int) -> bool:
-        """Whether it is a snapshot that is inspected."""
-        return self._first is not None and self._snapshot[0] == step - self._first > 0
-
-    def lacks_statistics(self, step: int) -> bool:
-        return self.is_deep(step) and (self._lag is None or self._lag[0] != step)
-
-    def before_step(self, step: int, tree: ModelTree, read: Read) -> None:
-        self._lag = step, Lag(tree, read)
+        deep = self._snapshot[0] == age > 0
+        return deep or age in _PLAIN_STEPS, deep
 
     def add_weights(self, tree: ModelTree, histograms: Mapping[str, Histogram]) -> None:
         if histograms:
             self._constants.add(tree, histograms)
 
-    def add_flow(self, step: int, flow: Mapping[str, str]) -> None:
-        """Written again only when a layer or a function is new."""
-        if any(layer not in self._flow or (f and not self._flow[layer]) for layer, f in flow.items()):
-            self._flow |= {layer: f or self._flow.get(layer, "") for layer, f in flow.items()}
-            self._write(observations.Flow(step, tuple(flow), tuple(flow.values())))
+    def flow(self, flow: Mapping[str, str]) -> list[observations.Flow]:
+        """It is written again only when a layer or a function is new."""
+        if all(layer in self._flow and (self._flow[layer] or not f) for layer, f in flow.items()):
+            return []
+        self._flow |= {layer: f or self._flow.get(layer, "") for layer, f in flow.items()}
+        return [observations.Flow(0, tuple(flow), tuple(flow.values()))]
 
-    def add(self, step: int, sight: Sight, tree: ModelTree, read: Read | None, split: str = "train") -> None:
+    def observe(
+        self, made: Step, sight: Sight, tree: ModelTree, read: Read | None
+    ) -> list[observations.Observation]:
         """`read` gives the weights after the step. All samples cross to the host together."""
-        lag, self._lag = (self._lag[1], None) if self._lag and self._lag[0] == step else (None, self._lag)
-        weights = read if self.is_deep(step) else None
+        step, split, lag, weights = made.number, made.split, made.lag, read if made.deep else None
         groups: list[Sequence[Held | None]] = [
             [each for call in sight.losses for each in (call.outputs, call.targets)],
             [sight.targets],
@@ -108,8 +101,7 @@ class Inspection:
                 found.append(observations.EqualUnits(step, tree.root, self._constants.equal(constants)))
         if weights and self._replicas:
             found.append(self._replicas.compare(step, tree, weights))
-        for observation in filter(None, found):
-            self._write(observation)
+        return list(filter(None, found))
 
 
 def _of_losses(

@@ -66,11 +66,16 @@ class ModelTree:
 
     @classmethod
     def of(
-        cls, model: Any, framework: Framework, root: str = "", selection: PathFilter | None = None
+        cls,
+        model: Any,
+        framework: Framework,
+        root: str = "",
+        selection: PathFilter | None = None,
+        taken: Iterable[str] = (),
     ) -> ModelTree:
-        """`root` is the path of the model itself."""
+        """`root` is the path of the model itself. The `taken` paths are another model's."""
         tree, selection = cls(framework, root, path_of={id(model): root}), selection or PathFilter()
-        walk = _Walk(tree, selection)
+        walk = _Walk(tree, selection, taken)
         walk.descend(model, root)
         tree.unmatched = selection.unmatched([root, *walk.taken])
         return tree
@@ -80,8 +85,8 @@ class ModelTree:
 
 
 class _Walk:
-    def __init__(self, tree: ModelTree, selection: PathFilter) -> None:
-        self.taken: dict[str, None] = {}
+    def __init__(self, tree: ModelTree, selection: PathFilter, taken: Iterable[str]) -> None:
+        self.taken = dict.fromkeys(taken)
         self._tree, self._selection = tree, selection
 
     def descend(self, layer: Any, path: str) -> None:

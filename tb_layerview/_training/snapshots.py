@@ -1,13 +1,11 @@
-"""Records one model's tree, and the tensors of its snapshots."""
+"""Declares one model's tree, and measures the tensors of its snapshots."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tb_layerview._core.guard import attempt
-from tb_layerview._core.histogram import Histogram
 from tb_layerview._core.kinds import ACTIVATIONS, DATA, GRADIENTS, UPDATES, WEIGHTS
 from tb_layerview._core.tree import Node
 from tb_layerview._measuring import pooling
@@ -15,8 +13,9 @@ from tb_layerview._measuring.dispatch import as_real, is_numeric
 from tb_layerview._measuring.frozen import Frozen
 from tb_layerview._session.notes import Notes
 from tb_layerview._session.tensors import TensorLog
-from tb_layerview._training.activations import Activations
+from tb_layerview._training.activations import Activations, Output
 from tb_layerview._training.model_tree import ModelTree
+from tb_layerview._training.step import Step
 from tb_layerview._training.step_report import Read
 
 _COMPLEX = "It is complex. Its histograms hold the real and the imaginary parts together."
@@ -28,9 +27,8 @@ class Snapshots:
     def __init__(self, tensors: TensorLog, notes: Notes, kinds: frozenset[str], tree: ModelTree) -> None:
         self.kinds = kinds
         self._tensors, self._notes = tensors, notes
-        self._shapes: dict[str, tuple[int | None, ...]] = {}
-        self._weights_step: int | None = None
-        self._before: dict[str, Any] = {}
+        self._outputs: dict[str, Output] = {}
+        """Their names and shapes, by path."""
         self._frozen = Frozen()
         self.describe(tree)
         for message in tree.unmatched:
@@ -39,77 +37,81 @@ class Snapshots:
     def describe(self, tree: ModelTree) -> None:
         self.tree = tree
         nodes = dict(tree.nodes)
-        for path, shape in self._shapes.items():
+        for path, output in self._outputs.items():
             node = nodes.get(path) or Node(path, "output")
-            nodes[path] = replace(node, shape=shape) if node.shape is None else node
+            nodes[path] = replace(node, shape=node.shape or output.shape, label=output.name or None)
         self._tensors.describe(nodes.values())
 
-    def weights(self, step: int, read: Read) -> Mapping[str, Histogram]:
-        """At most once for a step."""
-        found: Mapping[str, Histogram] = {}
-        if WEIGHTS in self.kinds and step != self._weights_step:
-            self._weights_step = step
-            values, known = self._values(read, list(self.tree.weights)), {}
-            nodes = (self.tree.nodes[path] for path in values)
-            frozen = {n.path: values[n.path] for n in nodes if n.trainable is False and n.variety != "state"}
-            with attempt():  # They are then measured like the others.
-                known = self._frozen.unchanged(frozen)
-            self._frozen.remember(found := self._tensors.add(values, WEIGHTS, step, known=known))
-            for path in self.tree.weights:
-                if "complex" in (self.tree.nodes[path].type or ""):
-                    self._notes.add(_COMPLEX, path)
-        return found
+    def write(self, step: Step) -> None:
+        histograms, step.histograms = step.histograms, {}
+        for kind, own in histograms.items():
+            self._tensors.add_histograms(own, kind, step.number, step.split)
 
-    def keep_weights(self, read: Read, paths: list[str]) -> None:
+    def weights(self, step: Step, read: Read) -> None:
+        """After a further optimizer's update, only those that it has changed."""
+        if WEIGHTS not in self.kinds:
+            return
+        paths = step.report.changing if step.repeats and step.report else self.tree.weights
+        values, known = self._values(read, paths), {}
+        nodes = [self.tree.nodes[path] for path in values]
+        frozen = {n.path: values[n.path] for n in nodes if n.trainable is False and n.variety != "state"}
+        with self._notes.guard("Cannot tell whether the frozen weights have changed"):
+            known = self._frozen.unchanged(frozen) if frozen else {}
+        step.histograms[WEIGHTS] = self._tensors.measure(values, WEIGHTS, step.number, known=known)
+        self._frozen.remember(step.histograms[WEIGHTS])
+        for node in nodes:
+            if "complex" in (node.type or ""):
+                self._notes.add(_COMPLEX, node.path)
+
+    def keep_weights(self, step: Step, read: Read, paths: list[str]) -> None:
+        step.before = {}
         if UPDATES in self.kinds:
             with self._notes.guard("Cannot keep a copy of the weights, which updates need"):
                 copy = self.tree.framework.copy
-                self._before = {path: copy(value) for path, value in self._values(read, paths).items()}
+                step.before = {path: copy(value) for path, value in self._values(read, paths).items()}
 
-    def updates(self, step: int, read: Read) -> None:
+    def updates(self, step: Step, read: Read, given: Mapping[str, Any]) -> None:
         """Each copy is freed as soon as it has served."""
-        before, self._before = self._before, {}
-        with self._tensors.measuring(UPDATES, step) as updates:
+        before, step.before = step.before or {}, None
+        with self._tensors.measuring(UPDATES, step.histograms.setdefault(UPDATES, {})) as updates:
             for path in list(before):
                 with updates.reading(path):
                     updates.add_difference(path, as_real(read(self.tree.weights[path])), before.pop(path))
+            for path in filter(self.tree.weights.__contains__, given if UPDATES in self.kinds else ()):
+                with updates.reading(path):
+                    updates.add(path, as_real(given[path]))
 
-    def given_updates(self, step: int, updates: Mapping[str, Any]) -> None:
-        if UPDATES in self.kinds:
-            self._tensors.add(
-                {p: as_real(x) for p, x in updates.items() if p in self.tree.weights}, UPDATES, step
-            )
-
-    def gradients(self, step: int, gradients: Mapping[str, Any], scale: float = 1.0) -> None:
+    def gradients(self, step: Step, gradients: Mapping[str, Any], scale: float = 1.0) -> None:
         if GRADIENTS in self.kinds:
-            with self._tensors.measuring(GRADIENTS, step) as measurements:
+            with self._tensors.measuring(
+                GRADIENTS, step.histograms.setdefault(GRADIENTS, {})
+            ) as measurements:
                 for path in filter(self.tree.weights.__contains__, gradients):
                     with measurements.reading(path):
                         size = self.tree.nodes[path].params or 0
                         measurements.add(path, as_real(gradients[path]), size, scale=scale)
 
-    def activations(self, step: int, activations: Activations, split: str) -> None:
+    def activations(self, step: Step, activations: Activations) -> None:
         """With the batch's data, so that both leave a device together."""
-        outputs, aliases = activations.by_path() if ACTIVATIONS in self.kinds else ({}, {})
-        if not self._shapes.keys() >= outputs.keys():
-            self._shapes = {path: output.shape for path, output in outputs.items()} | self._shapes
+        outputs = activations.by_path() if ACTIVATIONS in self.kinds else {}
+        if not self._outputs.keys() >= outputs.keys():
+            self._outputs = {path: replace(own, calls=[]) for path, own in outputs.items()} | self._outputs
             self.describe(self.tree)
-            self._tensors.alias(aliases)
         calls = {path: output.calls for path, output in outputs.items()}
         data = activations.data if DATA in self.kinds else {}
         # No path of a layer starts with a slash.
         found = pooling.pooled(calls | {f"/{path}": own for path, own in data.items()}, self._notes.guard)
-        self._tensors.add_histograms({p: found[p] for p in calls if p in found}, ACTIVATIONS, step, split)
+        step.histograms[ACTIVATIONS] = {path: found[path] for path in calls if path in found}
         if DATA in self.kinds:
             path_of = {id(output): path for path, output in outputs.items()}
             sources = {path: f"/{path}" for path in data}
             for path, key in activations.same_data.items():
                 sources[path] = path_of.get(id(activations.outputs[key]), "")
-            self._tensors.add_histograms(
-                {p: found[s] for p, s in sources.items() if s in found}, DATA, step, split
-            )
+            step.histograms[DATA] = {
+                path: found[source] for path, source in sources.items() if source in found
+            }
 
-    def _values(self, read: Read, paths: list[str]) -> dict[str, Any]:
+    def _values(self, read: Read, paths: Iterable[str]) -> dict[str, Any]:
         """State that is no number, such as a vocabulary, is passed over."""
         values = {path: read(self.tree.weights[path]) for path in paths if path in self.tree.weights}
         return {path: as_real(value) for path, value in values.items() if is_numeric(value)}

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tb_layerview._core import marks
 from tb_layerview._core.observations import SmallBatch
 from tb_layerview._core.scalar_roles import GRADIENT_NORM, LOSS
+from tb_layerview._training.step import Step
 from tb_layerview._training.step_report import GradientNorms, StepReport
 
 STEPS_BEFORE = 32
@@ -78,12 +79,12 @@ class Spikes:
         self._open: marks.Spike | None = None
         self._allowance = float(_BURST)
 
-    def add(self, report: StepReport, loss: float | None) -> bool:
+    def add(self, made: Step, report: StepReport, loss: float | None) -> bool:
         """Whether a spike that will be written begins at this step."""
-        step, norms, began = report.step, report.unclipped_norms or report.norms, False
+        step, norms, began = made.number, report.unclipped_norms or report.norms, False
         self._recent.append(_Recent(step, loss, norms))
         self._allowance = min(self._allowance + 1 / max(step / 20, 100), _BURST)
-        share = self._share(report, loss)
+        share = self._share(step, report, loss)
         for cause, value in ((LOSS, loss), (GRADIENT_NORM, norms.total if norms else None)):
             level = self._levels[cause]
             if not level.jumps(value, share) or value is None:
@@ -96,14 +97,14 @@ class Spikes:
             if follows or (self._open is None and (record or self._allowance >= 1)):
                 self._allowance = max(self._allowance - (not follows), 0.0)
                 self._open = marks.Spike(
-                    step, cause, value, level.usual, (), (), (), (), report.epoch, report.batch
+                    step, cause, value, level.usual, (), (), (), (), made.epoch, made.batch
                 )
                 began = True
         if self._open and step >= self._open.step + STEPS_AFTER:
             self.flush()
         return began
 
-    def _share(self, report: StepReport, loss: float | None) -> float:
+    def _share(self, step: int, report: StepReport, loss: float | None) -> float:
         examples, sizes = report.examples or 0, self._sizes
         sizes.append(examples)
         if (
@@ -113,7 +114,7 @@ class Spikes:
         ):
             return 1.0
         if self._levels[LOSS].is_high(loss):
-            self._write(SmallBatch(report.step, examples, usual))
+            self._write(SmallBatch(step, examples, usual))
         return examples / usual
 
     def flush(self) -> None:

@@ -2,55 +2,61 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-
-class HasStep(Protocol):
-    step: int
+from tb_layerview._session.session import Session
+from tb_layerview._session.steps import Phase, Steps
 
 
 @dataclass(eq=False)
 class Updater:
-    """One watched optimizer."""
+    """What updates one watched model."""
 
     model: str
     weights: frozenset[int]
-    """The `id` of each weight that it updates."""
+    """An identity for each weight that it updates."""
     retire: Callable[[], None]
     """Ends its recording, once another has taken its place."""
     done: int = 0
-    """The step of its latest update, or the step at which it joined."""
-    number: int = 1
-    """Counts the updaters of one `model`."""
+    """The count at its latest update, or when it joined."""
     has_updated: bool = False
+    series: int = 0
     idle: list[Updater] = field(default_factory=list)
     """Those that had been updating when it joined, and have not since."""
 
 
 class Moment(NamedTuple):
-    step: int
+    counted: int
     updating: list[Updater]
+
+
+def counter_of(session: Session) -> StepCounter:
+    return session.extension(StepCounter, lambda: StepCounter(session.steps))
 
 
 class StepCounter:
     """The first updater's updates are the run's steps. Others may update before or after it."""
 
-    def __init__(self, run: HasStep) -> None:
-        self._run = run
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
         self._updaters: list[Updater] = []
+        self._series: dict[str, list[frozenset[int]]] = defaultdict(list)
+
+    @property
+    def _counted(self) -> int:
+        """The run's step, without the moves that the loop's own numbers have made."""
+        return self._steps.done - self._steps.moved
 
     def moment(self) -> Moment:
-        return Moment(self._run.step, [updater for updater in self._updaters if updater.has_updated])
+        return Moment(self._counted, [updater for updater in self._updaters if updater.has_updated])
 
     def join(self, updater: Updater, since: Moment | None = None) -> None:
         """`since` is when it was made, for one that is only seen at its first update."""
-        step, updating = since or self.moment()
-        taken = {other.number for other in self._updaters if other.model == updater.model}
-        updater.number = next(n for n in itertools.count(1) if n not in taken)
-        updater.done = min(step, self._run.step)
+        counted, updating = since or self.moment()
+        updater.done = min(counted, self._counted)
         updater.idle = [other for other in updating if other in self._updaters]
         self._updaters.append(updater)
 
@@ -58,37 +64,53 @@ class StepCounter:
         self._updaters.remove(updater)
         self._wake(updater)
 
+    def series_of(self, updater: Updater, weights: frozenset[int], taken: Collection[int] = ()) -> int:
+        """The number of an optimizer's scalars. One that replaces another continues that one's."""
+        known = self._series[updater.model]
+        peers = (each for each in self._updaters if each.model == updater.model and each.weights != weights)
+        taken = {*taken, *(each.series for each in peers if each is not updater)}
+        free = (
+            n
+            for n, others in enumerate(known, 1)
+            if n not in taken and (others & weights or others == weights)
+        )
+        updater.series = next(free, len(known) + 1)
+        known[updater.series - 1 : updater.series] = [weights]
+        return updater.series
+
     def next_step(self, updater: Updater) -> int | None:
         """None for a second update within one step of the run."""
-        now = self._run.step
-        if self._may_lead(updater):
-            return now + 1
-        step = min(max(updater.done + 1, now), now + 1)
-        return step if step > updater.done else None
+        now = self._counted
+        step = now + 1 if self._may_lead(updater) else min(max(updater.done + 1, now), now + 1)
+        return step + self._steps.moved if step > updater.done or self._may_lead(updater) else None
 
     def last_seen(self, updater: Updater) -> int:
         """The steps after this one have passed without an update of its own."""
-        return self._run.step if self._may_lead(updater) else updater.done
+        return self._steps.done if self._may_lead(updater) else updater.done + self._steps.moved
+
+    def has_reached(self, phase: Phase) -> None:
+        """A pass begins the next step, unless an updater is still to take its part in the latest."""
+        steps = self._steps
+        if steps.phase is not Phase.BACKWARD and steps.done not in map(self.next_step, self._updaters):
+            steps.phase = phase
 
     def begin_update(self, updater: Updater) -> None:
         """A newcomer takes the place of an idle optimizer of the same weights, or else of an idle leader."""
-        updaters = self._updaters
+        updaters, self._steps.phase = self._updaters, Phase.NOTHING
         replaced = [other for other in updater.idle if other.weights & updater.weights]
         if replaced or self._may_lead(updater):
             place = min(map(updaters.index, replaced), default=0)
             updaters.remove(updater)
             updaters.insert(place, updater)
         for other in replaced:
-            if other.model == updater.model:
-                updater.number = min(updater.number, other.number)
             other.retire()
         updater.idle = []
         self._wake(updater)
 
     def end_update(self, updater: Updater, step: int) -> None:
-        updater.done, updater.has_updated = step, True
+        updater.done, updater.has_updated = step - self._steps.moved, True
         if updater is self._updaters[0]:
-            self._run.step = step
+            self._steps.advance(step)
 
     def _may_lead(self, updater: Updater) -> bool:
         """Optimizers of the very same weights take turns, as Adam and L-BFGS do."""

@@ -1,12 +1,14 @@
-"""Takes the reports of one model's steps, and owns every decision on them.
+"""Hears of one model's steps, and owns every decision on them.
 
-A framework calls, for each step: `plan`; `before_step`; `before_update` and `report` in either order;
-`after_update`; and `conclude` once the loss can be known. `start` and `finish` go around the run.
+A framework tells it of three events: `step_begins`, `gradients_ready` and `update_done`. The last two may
+come late, after further steps have begun. What is measured waits in its `Step` until that has its final
+number, and is judged once its loss can be known.
 """
 
 from __future__ import annotations
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -14,24 +16,28 @@ from typing import Any
 import numpy as np
 
 from tb_layerview._core import marks
-from tb_layerview._core.kinds import ACTIVATIONS, DATA, GRADIENTS
-from tb_layerview._core.observations import SmallBatch
-from tb_layerview._session.live import SPIKE_SETTLES, Live
+from tb_layerview._core.kinds import ACTIVATIONS, DATA, GRADIENTS, WEIGHTS
+from tb_layerview._core.locks import ProcessLock
+from tb_layerview._core.observations import Optimizer
+from tb_layerview._session.budget import CHECKS
 from tb_layerview._session.notes import Notes
 from tb_layerview._session.schedule import Schedule
 from tb_layerview._session.session import Session
+from tb_layerview._session.steps import Steps
 from tb_layerview._training.activations import Activations
+from tb_layerview._training.checks import Checks
 from tb_layerview._training.first_non_finite import FirstNonFinite
 from tb_layerview._training.gradient_peaks import GradientPeaks
 from tb_layerview._training.inspection import Inspection
 from tb_layerview._training.model_tree import ModelTree
+from tb_layerview._training.moving_statistics import Lag
 from tb_layerview._training.snapshots import Snapshots
-from tb_layerview._training.spikes import Spikes
+from tb_layerview._training.step import Step, Upcoming
 from tb_layerview._training.step_cost import StepCost
-from tb_layerview._training.step_report import GradientNorms, Read, Sight, StepReport
+from tb_layerview._training.step_report import Read, Sight, StepReport
 from tb_layerview._training.step_scalars import StepScalars, Write
-from tb_layerview._training.sudden_changes import BLOCK, SuddenChanges
 
+FAILURE = "Cannot record a step"
 _LOOKBACK = 1024
 _IDLE_STEPS = 100
 _EVALUATION_MODE = (
@@ -43,20 +49,28 @@ _EVALUATION_MODE = (
 def monitor_for(
     session: Session, tree: ModelTree, kinds: frozenset[str], write: Write | None = None
 ) -> StepMonitor:
+    writer, notes = session.writer, session.notes
+
     def make_peaks() -> GradientPeaks:
-        peaks = GradientPeaks(session.writer.declarations.scope_numbers, session.writer.peaks)
+        peaks = GradientPeaks(writer.declarations.scope_numbers, writer.peaks)
         session.before_flush.append(peaks.flush)
         return peaks
 
-    return StepMonitor(
-        Snapshots(session.tensors, session.notes, kinds, tree),
+    scalars, peaks = (
         StepScalars(session.scalars, tree.root, write),
         session.extension(GradientPeaks, make_peaks),
+    )
+    return StepMonitor(
+        Snapshots(session.tensors, notes, kinds, tree),
+        Checks(
+            scalars, peaks, FirstNonFinite(notes), writer.mark, session.live, has_gradients=GRADIENTS in kinds
+        ),
+        Inspection(session.group),
+        session.steps,
         session.schedule,
-        session.notes,
-        session.writer.mark,
-        Inspection(session.writer.mark, session.group),
-        session.live,
+        notes,
+        writer.mark,
+        session.live.look,
         alone=session.group is None,
     )
 
@@ -65,260 +79,269 @@ class StepMonitor:
     def __init__(
         self,
         snapshots: Snapshots,
-        scalars: StepScalars,
-        peaks: GradientPeaks,
+        checks: Checks,
+        inspection: Inspection,
+        steps: Steps,
         schedule: Schedule,
         notes: Notes,
         mark: Callable[[marks.Mark], None],
-        inspection: Inspection,
-        live: Live,
+        look: Callable[[int], None],
         *,
         alone: bool,
     ) -> None:
-        """Workers see different losses, so only one that is `alone` brings a snapshot forward."""
-        self.scalars = scalars
-        self.due = False
-        """Whether the planned step is a snapshot."""
-        self._snapshots, self._schedule, self._notes, self._mark = snapshots, schedule, notes, mark
-        self._inspection, self._live, self._alone = inspection, live, alone
-        self._changes = SuddenChanges()
-        self._brought_forward: list[int] = []
-        """The steps from which an uncharged snapshot is owed."""
-        self._enabled = schedule.frequency.unit != "never" and bool(snapshots.kinds)
-        self._spikes, self._non_finite = Spikes(self._write_spike), FirstNonFinite(notes)
-        self._peaks, self._cost = peaks, StepCost(schedule.budget)
-        self._report: StepReport | None = None
-        self._weights: tuple[int, Read] | None = None
-        """Those after the latest report, and their step."""
-        self._planned = 0
-        self._latest: tuple[int, GradientNorms | None] | None = None
-        """The step and norms of the latest report, unless its gradients are recorded."""
-        self._updates_owed = self._updating = False
+        """Workers see different losses, so only one that is `alone` takes a snapshot for what it has seen."""
+        self.notes, self.budget, self.kinds = notes, schedule.budget, snapshots.kinds
+        self.has_first_weights = False
+        """Set it where the run already has the weights that the first step starts from."""
+        self._snapshots, self._checks, self._inspection = snapshots, checks, inspection
+        self._steps, self._schedule, self._mark, self._look, self._alone = steps, schedule, mark, look, alone
+        self._enabled = schedule.frequency.unit != "never" and bool(self.kinds)
+        self._cost, self._lock = StepCost(self.budget), ProcessLock()
+        self._open: list[Step] = []
+        """Planned, and not yet updated."""
+        self._unwritten: deque[Step] = deque()
+        self._unjudged: deque[Step] = deque()
+        self._latest: Step | None = None
+        self._weighed: Step | None = None
+        self._updates_owed = False
         self._taken = self._taken_when_evaluated = 0
+        steps.listeners.append(self)
 
     @property
     def tree(self) -> ModelTree:
         return self._snapshots.tree
 
-    @property
-    def needs_weights(self) -> bool:
-        """Otherwise the planned step may begin before the one before it is reported."""
-        return self.due or self._updates_owed
-
-    @property
-    def inspects(self) -> bool:
-        """Whether the planned step's report should have a `sight`."""
-        return self._inspection.active
-
-    def describe(self, tree: ModelTree) -> None:
+    @tree.setter
+    def tree(self, tree: ModelTree) -> None:
         """Layers get built, frozen, replaced and moved."""
         self._snapshots.describe(tree)
 
-    def records(self, kind: str) -> bool:
-        return kind in self._snapshots.kinds
+    @contextlib.contextmanager
+    def guarded(self, what: str = CHECKS, failure: str = FAILURE) -> Iterator[None]:
+        """For all of a framework's work. It is timed as `what`, and its faults stay out of training."""
+        with self._lock, self.budget.spending(what), self.notes.guard(failure):
+            yield
 
-    def is_broken(self, report: StepReport) -> bool:
-        """Whether this is the run's first step with a NaN or Inf, as far as that shows without the loss."""
-        return self._non_finite.is_broken(report, None)
-
-    def start(self, step: int, read: Read) -> None:
-        if self._enabled and self.tree.built:
-            self._inspection.start(self.tree, read)
-            self._uncharged_weights(step, read)
-
-    def plan(
-        self,
-        step: int,
-        *,
-        since: int | None = None,
-        ends_epoch: int | None = None,
-        last: bool = False,
-        compiles: bool = False,
-    ) -> bool:
-        """Sets `due`, and returns whether the step's activations are wanted. It may be asked again.
-
-        Args:
-            step: The step that comes next.
-            since: The model's previous step, if it does not take part in all.
-            ends_epoch: The 0-based epoch that is known to end with this step.
-            last: Whether the run is known to end with it.
-            compiles: Whether a snapshot of this batch would need a compile, which others do not.
-        """
-        schedule, idle = self._schedule, 0 if since is None else max(step - 1 - since, 0)
-        self._planned, owed = step, self._brought_forward
-        urgent = last or any(each <= step for each in owed)
-        self._brought_forward = [each for each in owed if each > step]
-        epoch_is_due = ends_epoch is not None and schedule.due_after_epoch(ends_epoch)
-        if self._enabled and (urgent or epoch_is_due):
-            schedule.grant(step)
-        self.due = self._enabled and (
-            any(map(schedule.due, range(step - min(idle, _LOOKBACK), step)))
-            | schedule.due(step, compiling=self._cost.first_compile if compiles else 0.0)
-        )
-        self._inspection.plan(step, snapshot=self.due, urgent=urgent)
-        # A model that rests would otherwise have its outputs measured on every step, in vain.
-        wanted = self.records(ACTIVATIONS) or self.records(DATA)
-        return self.due and wanted and (idle < _IDLE_STEPS or schedule.due(step))
-
-    def before_step(self, read: Read) -> None:
-        """Before the planned step's forward pass."""
-        if self.due and self._inspection.lacks_statistics(self._planned):
+    def step_begins(self, upcoming: Upcoming) -> Step:
+        """Says what is wanted of the step. It may be told again, as more is known."""
+        if upcoming.imminent and not self._checks.scalars.is_waiting:
+            self._conclude()  # Otherwise the loss arrives with the next norms, and costs no wait.
+        step = next((each for each in self._open if each.number == upcoming.number), None)
+        if step is None:
+            step = Step(upcoming.number)
+            self._open = [*(each for each in self._open[-_LOOKBACK:] if each.number < step.number), step]
+        step.epoch, step.batch = upcoming.epoch, upcoming.batch
+        self._take_first_weights(step, upcoming.weights)
+        self._plan(step, upcoming)
+        if upcoming.weights and step.deep and step.lag is None:
             with self.inspecting():
-                self._inspection.before_step(self._planned, self.tree, read)
+                step.lag = Lag(self.tree, upcoming.weights)
+        if upcoming.weights and upcoming.changing and step.needs_weights:
+            self._keep_weights(step, upcoming.weights, upcoming.changing())
+        return step
 
-    def before_update(self, read: Read, weights: Callable[[], list[str] | None]) -> None:
-        """`weights` lists those that the step may change; None if it only accumulates gradients."""
-        if self.needs_weights:
-            with self._schedule.timed():
-                paths = weights()
-                self._updates_owed, self._updating = paths is None, paths is not None
-                self._snapshots.keep_weights(read, paths or [])
-
-    def report(self, report: StepReport) -> None:
-        self._live.follows_a_model = True
-        self.conclude()
-        due = self.is_snapshot(report.step)
-        # Tensors must not outlive their step.
-        self._report = replace(report, gradients={}, activations=None) if due else report
-        for observation in report.observations:
-            self._mark(observation)
-        self._latest = None if due else (report.step, report.norms)
+    def gradients_ready(self, step: Step, report: StepReport) -> None:
+        self._conclude()
+        self._take_first_weights(step, report.weights)
+        for earlier in self._unwritten:  # What it would repeat is gone, and must not be kept alive.
+            earlier.report, earlier.after = earlier.report and replace(earlier.report, second_look=None), None
+        step.report = replace(report, gradients={}, activations=None, weights=None)
+        step.marks += [*report.observations, *[marks.Skipped(0)] * report.skipped]
+        self._steps.restored |= any(isinstance(x, Optimizer) and x.count for x in report.observations)
         if report.evaluation_mode:
-            self._notes.add(_EVALUATION_MODE, self.tree.root or None)
-        if report.skipped:
-            self._mark(marks.Skipped(report.step))
-        elif norms := report.unclipped_norms or report.norms:
-            self._peaks.add(report.step, norms, self.tree.nodes)
+            self.notes.add(_EVALUATION_MODE, self.tree.root or None)
         if report.timing:
-            self._cost.add(report.timing, snapshot=due)
+            self._cost.add(report.timing, snapshot=step.snapshot)
         if self.is_broken(report):
-            self._non_finite.look(report)  # The update would spoil the weights that it needs.
-        if due:
+            self._checks.non_finite.look(report)  # The update would spoil the weights that it needs.
+        if step.snapshot:
             with self._schedule.timed():
-                self._snapshots.gradients(report.step, report.gradients, report.gradient_scale)
-                self.add_activations(report.step, report.activations)
+                self._snapshots.gradients(step, report.gradients, report.gradient_scale)
+                self._add_activations(step, report.activations)
+            if report.weights:
+                self._keep_weights(step, report.weights, list(report.changing))
 
-    def after_update(self, read: Read, step: int | None = None) -> None:
-        """`step` is that of the weights, if they are later than the report's."""
-        report, updating, self._updating = self._report, self._updating, False
+    def update_done(self, step: Step, weights: Read | None, updates: Mapping[str, Any] | None = None) -> None:
+        """`weights` are those after it, and `updates` is for an optimizer that does not know them."""
+        self._open = [each for each in self._open if each.number > step.number]
+        report, step.after, self._latest = step.report, weights, step
         if report is None:
             return
-        self._weights = step or report.step, read
-        if self.is_snapshot(report.step) or updating:
+        if weights and (step.snapshot or step.before is not None):
             with self._schedule.timed():
-                self._record_weights(report.step, read)
-                self._snapshots.updates(report.step, read)
+                self._take_weights(step, weights)
+                self._snapshots.updates(step, weights, updates or {})
             self._taken += 1
-            self._report_cost(report.step)
-            if report.timing:
-                budget = self._schedule.budget
-                self.scalars.write_overhead(report, budget.share, budget.estimated_share)
+            step.marks.append(self._cost_so_far(step.number))
         if report.sight is not None:
             with self.inspecting():
-                self._inspection.add(report.step, report.sight, self.tree, read)
-        if report.scalars is not None or self.is_broken(report):
-            self.conclude()
+                step.marks += self._inspection.observe(step, report.sight, self.tree, weights)
+            step.report, step.lag = replace(report, sight=None), None
+        self._unwritten.append(step)
+        if report.scalars is not None:
+            self._conclude()
 
-    def conclude(self) -> None:
-        """Judges the latest report. A loop logs its loss after the update, so the report waits for this."""
-        report, self._report = self._report, None
-        weights, self._weights = self._weights, None
-        if report is None:
-            return
-        self.scalars.write(report)
-        loss = self.scalars.loss(report)
-        if self.records(GRADIENTS):
-            if self._spikes.add(report, loss):
-                self._bring_forward(report.step + 1)
-            norms = None if report.skipped else report.unclipped_norms or report.norms
-            if norms and self._changes.add(report.step, norms):
-                # It takes two to show that a state lasts.
-                self._bring_forward(report.step + 1, report.step + 1 + BLOCK)
-                self._live.hasten(report.step + 3 + BLOCK)
-        if mark := self._non_finite.check(report, loss):
-            self._mark(mark)
-            self._live.hasten(report.step)
-            if self._enabled and self._alone and weights:
-                self._uncharged_weights(*weights)
-                self._taken += 1
-        self._live.look(report.step)
+    def between_steps(
+        self, number: int, weights: Read, epoch: int | None = None, *, last: bool = False
+    ) -> None:
+        """The weights at the end of an `epoch`, or those of a model that only follows the run's step.
 
-    def add_validation_targets(self, step: int, sight: Sight) -> None:
-        with self.inspecting():
-            self._inspection.add(step, sight, self.tree, None, "validation")
+        An epoch of unknown length ends unannounced, so its last step had no snapshot. After the `last`,
+        early stopping or weight averaging may replace the weights that it left.
+        """
+        schedule = self._schedule
+        if self._enabled and (
+            last or (schedule.due(number) if epoch is None else schedule.due_after_epoch(epoch))
+        ):
+            self._take_weights(step := Step(number), weights)
+            self._add(step)
 
-    def add_activations(self, step: int, activations: Activations | None, split: str = "train") -> None:
-        if activations is not None:
-            with self._schedule.timed():
-                self._snapshots.activations(step, activations, split)
-                if split == "train":
-                    self._inspection.add_flow(step, activations.flow)
-
-    def add_updates(self, updates: Mapping[str, Any]) -> None:
-        """Of the latest report, from an optimizer that does not know the weights."""
-        if self._report and self.is_snapshot(self._report.step):
-            self._snapshots.given_updates(self._report.step, updates)
-
-    def plan_evaluation(self, *, during_training: bool) -> bool:
+    def wants_evaluation(self, *, during_training: bool) -> bool:
         """Whether a pass's first batch gives activations: in training, if that has had a snapshot since."""
         fresh, self._taken_when_evaluated = self._taken != self._taken_when_evaluated, self._taken
         return self._enabled and (fresh or not during_training)
 
-    def pass_step(self, step: int, read: Read) -> None:
-        """For a model without an optimizer, which follows the run's step."""
-        if self._enabled and self._schedule.due(step):
-            self._snapshots.weights(step, read)
+    def evaluated(
+        self, number: int, split: str, activations: Activations | None, sight: Sight | None = None
+    ) -> None:
+        """A batch has gone through the model, and has led to no update."""
+        step = Step(number, split=split)
+        with self._schedule.timed():
+            self._add_activations(step, activations)
+        if sight is not None:
+            with self.inspecting():
+                step.marks += self._inspection.observe(step, sight, self.tree, None)
+        self._add(step)
 
-    def end_epoch(self, step: int, epoch: int, read: Read, *, last: bool) -> None:
-        # An epoch of unknown length ends unannounced, so its last step had no snapshot. After the
-        # last epoch, early stopping or weight averaging may replace the weights that it left.
-        if self._enabled and (last or self._schedule.due_after_epoch(epoch)):
-            self._snapshots.weights(step, read)
+    def close(self, number: int, weights: Read | None, held: StepReport | None = None) -> None:
+        """After an error there are no `weights`. The gradients still `held` count if they are the last."""
+        self._steps.end_doubt()
+        self._conclude()
+        self._checks.flush()
+        if self in self._steps.listeners:
+            self._steps.listeners.remove(self)
+        if self._enabled and held and self._latest and _are_of(held, self._latest):
+            self._snapshots.gradients(step := Step(self._latest.number), held.gradients)
+            self._add(step)
+        if weights:
+            self._take_uncharged_weights(number, weights)
+        self._mark(self._cost_so_far(number))
 
-    def add_held_gradients(self, gradients: Mapping[str, Any], norms: GradientNorms) -> None:
-        """At the end, those that a model still holds. They count if they are the last update's."""
-        step, last = self._latest or (0, None)
-        same = last is not None and last.layers == norms.layers
-        if (
-            self._enabled
-            and last
-            and same
-            and np.allclose(norms.values, last.values, 1e-3, 0, equal_nan=True)
-        ):
-            self._snapshots.gradients(step, gradients)
-
-    def finish(self, step: int, read: Read | None) -> None:
-        """Without `read`, as after an error, the weights are not taken."""
-        self.conclude()
-        self._spikes.flush()
-        if self._enabled and read:
-            self._uncharged_weights(step, read)
-        self._report_cost(step)
-
-    def is_snapshot(self, step: int) -> bool:
-        return self.due and step == self._planned
-
-    def _uncharged_weights(self, step: int, read: Read) -> None:
-        with self._schedule.budget.charging(False), self._schedule.timed():
-            self._record_weights(step, read)
-
-    def _record_weights(self, step: int, read: Read) -> None:
-        self._inspection.add_weights(self.tree, self._snapshots.weights(step, read))
+    def is_broken(self, report: StepReport) -> bool:
+        """Whether this is the run's first step with a NaN or Inf, as far as that shows without the loss."""
+        return self._checks.non_finite.is_broken(report, None)
 
     @contextlib.contextmanager
     def inspecting(self) -> Iterator[None]:
-        with self._schedule.timed(), self._notes.guard("Cannot inspect the set-up"):
+        with self._schedule.timed(), self.notes.guard("Cannot inspect the set-up"):
             yield
 
-    def _bring_forward(self, *steps: int) -> None:
-        if self._alone:
-            self._brought_forward += steps
+    def move(self, by: int, since: int | None) -> None:
+        with self._lock:
+            for step in {*self._open, *self._unwritten}:
+                step.number += by if since is None or step.number >= since else 0
+            self._inspection.move(by)
 
-    def _write_spike(self, spike: marks.Spike | SmallBatch) -> None:
-        self._mark(spike)
-        if isinstance(spike, marks.Spike):
-            self._peaks.keep_each(spike.steps)
-            self._live.hasten(spike.step + SPIKE_SETTLES)
+    def catch_up(self, *, whole: bool = False) -> None:
+        """Unless `whole`, only a broken step is judged now, since the loop may have more losses to log."""
+        with self.guarded():
+            self._conclude(judge=whole)
 
-    def _report_cost(self, step: int) -> None:
-        self._mark(marks.Cost(step, self._schedule.budget.share, self._cost.first_compile))
+    def _plan(self, step: Step, upcoming: Upcoming) -> None:
+        schedule, number, wanted = self._schedule, step.number, self._checks.wanted
+        idle = 0 if upcoming.since is None else max(number - 1 - upcoming.since, 0)
+        urgent = upcoming.last or (self._alone and any(each <= number for each in wanted))
+        wanted[:] = [each for each in wanted if each > number]
+        epoch_is_due = upcoming.ends_epoch and schedule.due_after_epoch(upcoming.epoch or 0)
+        if self._enabled and (urgent or epoch_is_due):
+            schedule.grant(number)
+        step.snapshot = self._enabled and (
+            any(map(schedule.due, range(number - min(idle, _LOOKBACK), number)))
+            | schedule.due(number, compiling=self._cost.first_compile if upcoming.compiles else 0.0)
+        )
+        step.needs_weights = step.snapshot or self._updates_owed
+        step.inspected, step.deep = self._inspection.plan(number, snapshot=step.snapshot, urgent=urgent)
+        # A model that rests would otherwise have its outputs measured on every step, in vain.
+        has_outputs = not self.kinds.isdisjoint((ACTIVATIONS, DATA))
+        step.outputs = step.snapshot and has_outputs and (idle < _IDLE_STEPS or schedule.due(number))
+
+    def _take_first_weights(self, step: Step, weights: Read | None) -> None:
+        if weights and not self.has_first_weights and self._enabled and self.tree.built:
+            self.has_first_weights = True
+            self._inspection.start(self.tree, weights)
+            self._take_uncharged_weights(step.number - 1, weights)
+
+    def _take_uncharged_weights(self, number: int, weights: Read) -> None:
+        if self._enabled:
+            with self.budget.charging(False), self._schedule.timed():
+                self._take_weights(step := Step(number), weights)
+            self._add(step)
+
+    def _take_weights(self, step: Step, weights: Read) -> None:
+        """Once for a step, except those that a further optimizer has changed since."""
+        if step.repeats or self._weighed is None or self._weighed.number != step.number:
+            self._weighed = step
+            self._snapshots.weights(step, weights)
+            if not step.repeats:
+                self._inspection.add_weights(self.tree, step.histograms.get(WEIGHTS, {}))
+
+    def _keep_weights(self, step: Step, weights: Read, changing: list[str] | None) -> None:
+        self._updates_owed = changing is None
+        if changing is not None:
+            with self._schedule.timed():
+                self._snapshots.keep_weights(step, weights, changing)
+
+    def _add_activations(self, step: Step, activations: Activations | None) -> None:
+        if activations is not None:
+            self._snapshots.activations(step, activations)
+            step.marks += self._inspection.flow(activations.flow) if step.split == "train" else []
+
+    def _add(self, step: Step) -> None:
+        """One that has no report. It waits only behind others."""
+        self._unwritten.append(step)
+        if len(self._unwritten) == 1 and not self._steps.in_doubt:
+            self._write(self._unwritten.popleft())
+
+    def _conclude(self, *, judge: bool = True) -> None:
+        last = (self._unwritten or self._unjudged or [Step(0)])[-1].report
+        if last is not None and self.is_broken(last):
+            self._steps.end_doubt()
+            judge = True
+        if self._steps.in_doubt:
+            return
+        while self._unwritten:
+            self._write(step := self._unwritten.popleft())
+            self._unjudged += [step] if step.report else []
+        while judge and self._unjudged:
+            self._judge(self._unjudged.popleft())
+
+    def _write(self, step: Step) -> None:
+        # In a loop that counts from 0, the first weights stand at that step, in place of those after it.
+        if step.number < 0:
+            step.number = 0
+            for other in self._unwritten:
+                other.histograms.pop(WEIGHTS if other.number == 0 else "", None)
+        self._snapshots.write(step)
+        for mark in step.marks:
+            self._mark(replace(mark, step=step.number))
+
+    def _judge(self, step: Step) -> None:
+        report, after = step.report, step.after
+        assert report is not None
+        step.report, step.after = replace(report, second_look=None), None
+        if report.timing and any(isinstance(mark, marks.Cost) for mark in step.marks):
+            self._checks.scalars.write_overhead(step.number, report, self.budget)
+        if self._checks.judge(step, report, self.tree.nodes) and self._alone and after:
+            self._take_uncharged_weights(step.number, after)
+            self._taken += 1
+        self._look(step.number)
+
+    def _cost_so_far(self, number: int) -> marks.Cost:
+        return marks.Cost(number, self.budget.share, self._cost.first_compile)
+
+
+def _are_of(held: StepReport, step: Step) -> bool:
+    own, last = held.norms, step.report.norms if step.report else None
+    if step.snapshot or own is None or last is None or own.layers != last.layers:
+        return False
+    return bool(np.allclose(own.values, last.values, 1e-3, 0, equal_nan=True))

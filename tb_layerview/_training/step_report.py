@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -111,9 +111,10 @@ class Sight(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class StepReport:
-    step: int
     scalars: Mapping[str, float | NDArray[Any]] | None = None
     """The step's own values by name, among them its losses. None where the user logs them."""
+    optimizer: int = 1
+    """Tells apart those that were given the same name, or none."""
     rates: tuple[Rate, ...] = ()
     norms: GradientNorms | None = None
     """Of the gradients as the optimizer gets them."""
@@ -128,12 +129,14 @@ class StepReport:
     """It may cost anything, and is valid until the next step begins."""
     evaluation_mode: bool = False
     timing: Timing | None = None
-    epoch: int | None = None
-    batch: int | None = None
     examples: int | None = None
     observations: Sequence[Observation] = ()
-    """What the framework has seen for itself, such as its optimizer's settings."""
+    """What the framework has seen, such as its optimizer's settings. The engine gives each its step."""
     sight: Sight | None = None
+    weights: Read | None = None
+    """As they are before the update, if that is still to come."""
+    changing: Collection[str] = ()
+    """The paths of those that it will change."""
 
     # On a snapshot:
     gradients: Mapping[str, Any] = field(default_factory=dict)

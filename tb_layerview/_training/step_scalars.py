@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 from tb_layerview._core import paths, scalar_roles
 from tb_layerview._core.scalar_roles import NORM, RATE, TIMING, ScalarRole
+from tb_layerview._session.budget import Budget
 from tb_layerview._session.scalars import ScalarLog, mean_of
 from tb_layerview._training.step_report import StepReport
 
@@ -16,16 +17,19 @@ Write = Callable[[Mapping[str, float], int], None]
 class StepScalars:
     def __init__(self, log: ScalarLog, model: str, write: Write | None) -> None:
         """`write` is for a framework that gathers several steps into one point."""
-        self.number = 1
-        """Tells apart the optimizers that were given the same name, or none."""
         self._log, self._model = log, model
         self._write = write or log.add
         self._losses: dict[tuple[str, ...], list[str]] = {}
         if model:
             log.models.add(model)
 
-    def loss(self, report: StepReport) -> float | None:
-        values = self._log.losses(report.step) if report.scalars is None else report.scalars
+    @property
+    def is_waiting(self) -> bool:
+        """Whether reading a loss would wait for the device."""
+        return self._log.is_waiting
+
+    def loss(self, step: int, report: StepReport) -> float | None:
+        values = self._log.losses(step) if report.scalars is None else report.scalars
         names = tuple(values)
         if names not in self._losses:
             self._log.declare_by_name(values)
@@ -33,7 +37,7 @@ class StepScalars:
             self._losses[names] = scalar_roles.main_losses(roles, self._model)
         return sum(mean_of(values[name]) for name in self._losses[names]) if self._losses[names] else None
 
-    def write(self, report: StepReport) -> None:
+    def write(self, step: int, report: StepReport) -> None:
         found: list[tuple[str, float, str, str | None]] = []
         # The gradients of a step that loss scaling skips are no measure of anything.
         if report.norms is not None and not report.skipped:
@@ -46,18 +50,19 @@ class StepScalars:
             )
         if report.timing is not None and report.timing.seconds is not None:
             found.append((scalar_roles.STEP_TIME, report.timing.seconds, TIMING, None))
-        self._write(self._named(found, report), report.step)
+        self._write(self._named(found, report), step)
 
-    def write_overhead(self, report: StepReport, share: float, estimated: float) -> None:
+    def write_overhead(self, step: int, report: StepReport, budget: Budget) -> None:
+        share, estimated = budget.share, budget.estimated_share
         found: list[tuple[str, float, str, str | None]] = [(scalar_roles.OVERHEAD, share, TIMING, None)]
         found += [(scalar_roles.ESTIMATED_OVERHEAD, estimated, TIMING, None)] if estimated else []
-        self._log.add(self._named(found, report), report.step)
+        self._log.add(self._named(found, report), step)
 
     def _named(self, found: list[tuple[str, float, str, str | None]], report: StepReport) -> dict[str, float]:
         """A scalar of the user's wins over ours of the same name."""
         named, log = {}, self._log
         for name, value, role, model in found:
-            own = paths.join(self._model, name if self.number == 1 else f"{name} ({self.number})")
+            own = paths.join(self._model, name if report.optimizer == 1 else f"{name} ({report.optimizer})")
             if own not in log.users_names and own not in (report.scalars or ()):
                 if own not in log.roles:
                     log.declare({own: ScalarRole(role, self._model if model is None else model)})

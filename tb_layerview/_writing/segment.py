@@ -7,6 +7,7 @@ import functools
 import itertools
 import os
 import secrets
+import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -25,6 +26,7 @@ from tb_layerview._events import peaks as peak_records
 from tb_layerview._events.manifest import Manifest
 from tb_layerview._events.metadata import SegmentName
 from tb_layerview._events.storage import Location
+from tb_layerview._writing import heartbeat
 from tb_layerview._writing.declarations import Declarations
 from tb_layerview._writing.points import Row
 from tb_layerview._writing.sink import Sink
@@ -63,6 +65,8 @@ class SegmentWriter:
         """`step` gives the run's step, by which a gap is marked. `charge` takes the thread's seconds."""
         self.writes = writes
         """False on all workers of a distributed job but the first; they write nothing."""
+        self.is_at_work: Callable[[], bool] = lambda: True
+        """False once its recorder is forgotten, or its training has raised."""
         self.declarations = Declarations(self.declare)
         self._log_dir = log_dir
         self._directory = log_dir / metadata.DIRECTORY / str(name)
@@ -70,6 +74,7 @@ class SegmentWriter:
         self._step = step
         self._tables = itertools.count()
         self._has_scalars = False
+        self._closed = threading.Event()
 
     def open(self, first: Manifest) -> None:
         """Makes the run visible, even if the process is killed at once."""
@@ -81,6 +86,7 @@ class SegmentWriter:
                 self._directory.make_directory()  # The next writer in this log_dir must see it.
             if not self._log_dir.appendable:
                 self.flush()
+            heartbeat.start(self._beat, self._queue.pace.interval, self._closed)
 
     def submit(self, job: Job, size: int = 0, rank: Rank = Rank.ESSENTIAL, *, urgent: bool = False) -> None:
         """Has the writer's thread run `job`, which holds about `size` bytes until then."""
@@ -135,8 +141,15 @@ class SegmentWriter:
         self.flush()
         self._directory = directory
 
-    def flush(self, *, closing: bool = False) -> None:
-        self._queue.flush(closing=closing)
+    def flush(self, *, closing: bool = False, patience: float | None = None) -> None:
+        if closing:
+            self._closed.set()
+        self._queue.flush(closing=closing, patience=patience)
+
+    def _beat(self) -> bool:
+        if at_work := self.is_at_work():
+            heartbeat.beat(self._directory)
+        return at_work
 
     def _write_origins(self, table: int, samples: Mapping[str, Any], sink: Sink) -> None:
         for name, content in origins.files(table, samples):

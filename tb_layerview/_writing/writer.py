@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 import os
 import threading
 import time
@@ -92,7 +93,7 @@ class Writer:
         """The first and the latest step that reached the sink."""
 
     @property
-    def _pace(self) -> Pace:
+    def pace(self) -> Pace:
         return LOCAL if self._sink.appends else REMOTE
 
     def put(self, work: points.Row | Job, size: int, rank: Rank, step: int, *, urgent: bool = False) -> None:
@@ -112,16 +113,22 @@ class Writer:
                     self._wake(urgent or self._bytes > _BATCH_BYTES)
         self._guard.deliver()
 
-    def flush(self, *, closing: bool = False) -> None:
-        """Waits as long as the worker makes progress, and warns unless everything is written."""
+    def flush(self, *, closing: bool = False, patience: float | None = None) -> None:
+        """Waits as long as the worker makes progress, and warns unless everything is written.
+
+        With `patience` it waits so many seconds at most, and leaves the rest to the worker.
+        """
         if os.getpid() != self._pid:
             return
+        deadline = time.monotonic() + (patience or math.inf)
         with self._changed:
             self._closing = closing
             attempts = self._attempts + (self._busy_since is not None)
-            while self._has_work() and self._stalled_for() < self._pace.patience:
+            while self._has_work() and self._stalled_for() < self.pace.patience:
                 if self._failure and self._attempts > attempts:
                     break
+                if time.monotonic() > deadline:
+                    return
                 self._wake(True)
                 self._changed.wait(0.05)
             done, thread = not self._has_work(), self._thread
@@ -200,7 +207,7 @@ class Writer:
             if not self._has_work() or (self._closing and self._failure and not self._urgent):
                 self._thread = None
                 return False
-            remaining = self._waiting_since + self._pace.interval - time.monotonic()
+            remaining = self._waiting_since + self.pace.interval - time.monotonic()
             self._changed.wait_for(lambda: self._urgent, remaining)
             return True
 

@@ -11,12 +11,10 @@ import keras
 
 from tb_layerview._core.kinds import KINDS, check_kinds
 from tb_layerview._core.paths import PathFilter
-from tb_layerview._events.storage import locate
 from tb_layerview._health.finding import Finding
 from tb_layerview._recorder.caller import Caller, close_abandoned
-from tb_layerview._session import arguments, frequency, resuming, workers
-from tb_layerview._session.live import Reaction
-from tb_layerview._writing.segment import check_writable
+from tb_layerview._session import arguments
+from tb_layerview._session.options import RunOptions
 from tb_layerview.keras import _backends
 from tb_layerview.keras._embeddings import Embeddings
 from tb_layerview.keras._layers import check_model
@@ -73,20 +71,15 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         _backends.current()
+        shared = log_dir, histogram_freq, overhead, config, resume, on_finding, stop_on
         self._settings = Settings(
-            locate(log_dir),
+            RunOptions.of(*shared, initial_step, write_images, epochs=True),
             parse_update_freq(update_freq),
-            frequency.parse(histogram_freq, epochs=True),
             check_kinds(kinds),
             PathFilter.of(include, exclude),
-            arguments.check_overhead(overhead),
-            arguments.check_config(config),
-            resuming.Request.of(resume, initial_step),
             arguments.check_flag(write_graph, "write_graph"),
-            arguments.check_flag(write_images, "write_images"),
-            Reaction.of(on_finding, stop_on),
         )
-        self._embeddings = Embeddings.of(embeddings_freq, embeddings_metadata, self._settings.log_dir)
+        self._embeddings = Embeddings.of(embeddings_freq, embeddings_metadata, self._settings.run.log_dir)
         self._steppers: dict[str, Stepper] = {}
         self._outermost: tuple[str, Caller] | None = None
         self._recording: Recording | None = None
@@ -162,8 +155,6 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
         if self._recording:
             self._recording.caller.abandon()
         close_abandoned()
-        if workers.is_chief():
-            check_writable(self._settings.log_dir)
         self._outermost, self._recording = (mode, Caller("keras", ("fit", "evaluate", "predict"))), None
 
     def _override_step(self, mode: str) -> None:

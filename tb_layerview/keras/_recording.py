@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,12 +12,10 @@ import keras
 
 from tb_layerview._core import marks
 from tb_layerview._events.storage import Location
-from tb_layerview._media.gallery import gallery_of
 from tb_layerview._recorder import active, traced_calls
 from tb_layerview._recorder.caller import Caller
+from tb_layerview._recorder.opening import open_run
 from tb_layerview._session import resuming
-from tb_layerview._session.schedule import Schedule
-from tb_layerview._session.session import Session
 from tb_layerview._training.model_tree import ModelTree
 from tb_layerview._training.step_monitor import StepMonitor, monitor_for
 from tb_layerview.keras import _backends, _internals, _run_config, _sights, _step_tensors
@@ -53,21 +52,15 @@ class Recording:
         self.model, self.caller = model, caller
         self._settings, self._steppers, self._fitting = settings, steppers, epoch is not None
         self._backend = _backends.current()
-        known = _recorded.setdefault(model, {}).get(settings.log_dir)
-        iterations = _run_config.iterations(model)
+        options, iterations = settings.run, _run_config.iterations(model)
+        known = _recorded.setdefault(model, {}).get(options.log_dir)
         evidence = resuming.Evidence((known.run, known.step) if known else None, iterations, epoch or 0)
-        request = resuming.Request("auto", None) if known and not self._fitting else settings.request
-        start = replace(resuming.decide(settings.log_dir, request, evidence), supersedes=self._fitting)
-        schedule = Schedule(settings.frequency, settings.overhead)
-        config = (
-            {**_run_config.config(model, caller), **settings.config}
-            if self._fitting or not start.continues
-            else {}
-        )
-        self.session = Session(settings.log_dir, start, schedule, config, settings.reaction)
-        if settings.write_images:
-            self.session.tensors.picture = gallery_of(self.session).weight
-        self._progress = _recorded[model][settings.log_dir] = _Progress(start.segment.run, start.step)
+        if known and not self._fitting:
+            options = replace(options, request=resuming.Request("auto", None))
+        found = functools.partial(_run_config.config, model, caller)
+        self.session = open_run(options, evidence, found, trains=self._fitting, mirrors=False)
+        start = self.session.start
+        self._progress = _recorded[model][options.log_dir] = _Progress(start.segment.run, start.step)
         self._stock_summaries = StockSummaries(self.session, caller)
         self._user_summaries = UserSummaries(self.session, settings.every)
         self._monitor: StepMonitor | None = None
@@ -90,7 +83,7 @@ class Recording:
         if obstacle:
             return self._execute_whole(mode, original, arguments, obstacle)
         state, batches = backend.batches(self.model, mode, arguments)
-        monitor = self._meet(mode, state, batches[0])
+        monitor = self._meet(mode, batches[0])
         stepper, results = self._stepper(mode, original, monitor.tree), []
         for count, batch in enumerate(batches, 1):
             with self._user_summaries.batch(stepper.summaries, self._split(mode)):
@@ -99,14 +92,14 @@ class Recording:
                     self._progress.step = session.step
                 else:
                     first, self._pass_begins = self._pass_begins, False
-                    wanted = first and monitor.plan_evaluation(during_training=self._fitting)
+                    wanted = first and monitor.wants_evaluation(during_training=self._fitting)
                     step = stepper.run(state, batch, snapshot=wanted)
                     with session.guard("Cannot record a step"):
                         self._after_inference(mode, step, batch, monitor)
                         if first and self._fitting:
-                            monitor.add_validation_targets(
-                                session.step, _sights.of_batch(batch, on_device=wanted)
-                            )
+                            with monitor.inspecting():
+                                sight = _sights.of_batch(batch, on_device=wanted)
+                                monitor.evaluated(session.step, "validation", None, sight)
             state = step.state
             results.append(step.outputs)
         self._end_execution(mode)
@@ -119,7 +112,7 @@ class Recording:
         kinds = [kind for kind in TAPPED_KINDS if kind in self._settings.kinds]
         self.session.notes.missing(kinds or TAPPED_KINDS, f"{obstacle} Batch values are missing too.")
         state = self._backend.state_in(arguments)
-        monitor = self._meet(mode, state, None)
+        monitor = self._meet(mode, None)
         whole = Whole(original, arguments)
         if mode == "train" and self._training:
             self.session.step += self.model.steps_per_execution - 1
@@ -132,7 +125,7 @@ class Recording:
         self._end_execution(mode)
         return self._backend.returned(step.outputs, step.state)
 
-    def _meet(self, mode: str, state: Any, batch: Any) -> StepMonitor:
+    def _meet(self, mode: str, batch: Any) -> StepMonitor:
         """Finds the layers at the first batch, before it has changed anything."""
         if self._monitor is not None:
             return self._monitor
@@ -150,8 +143,7 @@ class Recording:
             )
             self._training = Training(self.model, session, monitor, curves, self._epochs, overlaps=overlaps)
             self._training.epoch, self._training.epoch_length = self._epoch, self._epoch_length
-            with session.guard("Cannot record the first weights"):
-                self._training.begin(state)
+            monitor.has_first_weights = bool(session.start.continues and session.step)
             if settings.write_graph and not session.start.continues:
                 self._stock_summaries.graph(self.model)
         return monitor
@@ -184,10 +176,10 @@ class Recording:
         if mode == "test" and self._evaluation:
             self._evaluation.add(step, session.step)
         for entry in _step_tensors.logged(step, session.step):
-            traced_calls.record(session, entry)
+            traced_calls.record(session, entry, session.step)
         if step.tier == FULL:
             activations = _step_tensors.activations(step, batch, monitor, session.notes)
-            monitor.add_activations(session.step, activations, self._split(mode))
+            monitor.evaluated(session.step, self._split(mode), activations)
 
     def _end_execution(self, mode: str) -> None:
         if mode == "train":
@@ -197,7 +189,7 @@ class Recording:
                 self._evaluation.end_execution(self.session.step)
 
     def _decide_to_stop(self) -> None:
-        if self.session.live.should_stop(self.session.step):
+        if self.session.should_stop():
             self.model.stop_training = self.stopped = True
 
     def begin_epoch(self, epoch: int, length: int | None) -> None:
@@ -256,7 +248,6 @@ class Recording:
             with self.session.guard("Cannot record the end of the run"):
                 self._end(weights=completed)
         finally:
-            active.remove(self.session)
             self.session.close()
 
     def _end(self, *, weights: bool) -> None:

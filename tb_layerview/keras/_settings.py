@@ -4,30 +4,20 @@ from __future__ import annotations
 
 import numbers
 from dataclasses import dataclass
-from typing import Any
 
 from tb_layerview._core.errors import ArgumentError
 from tb_layerview._core.paths import PathFilter
-from tb_layerview._events.storage import Location
-from tb_layerview._session.frequency import Frequency
-from tb_layerview._session.live import Reaction
-from tb_layerview._session.resuming import Request
+from tb_layerview._session.options import RunOptions
 
 
 @dataclass(frozen=True)
 class Settings:
-    log_dir: Location
+    run: RunOptions
     every: int | None
     """Batches to a scalar point; None for epochs only."""
-    frequency: Frequency
     kinds: frozenset[str]
     selection: PathFilter
-    overhead: float
-    config: dict[str, Any]
-    request: Request
     write_graph: bool
-    write_images: bool
-    reaction: Reaction
 
 
 def parse_update_freq(value: object) -> int | None:

@@ -49,7 +49,7 @@ def activations(step: Step, batch: Any, monitor: StepMonitor, notes: Notes) -> A
         calls.update(((path, 0, "", -1 - i), [array, None]) for i, array in enumerate(arrays))
     found = Activations(monitor.tree)
     functions = {called.path: called.function for called, _ in step.aux.of(_aux_outputs.Called)}
-    if monitor.records(DATA):
+    if DATA in monitor.kinds:
         with notes.guard(UNREADABLE):
             _sights.add_data(found, step.aux, batch)
     for (path, position, name, _), (tensor, mask) in calls.items():

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -19,21 +20,21 @@ _IN_CHECKPOINT = "tb_layerview"
 _TRAINER_SETTINGS = ("max_epochs", "precision", "accumulate_grad_batches", "gradient_clip_val", "world_size")
 
 
-class _Progress:
-    """Of one `fit`."""
-
-    def __init__(self, logged: Logged) -> None:
-        self.logged = logged
-        self.steps_before = (0, 0)
-        """Ours and Lightning's, at the start of the batch. Lightning counts the calls of every optimizer."""
-
-
 class LayerView(TrainerCallback, *_internals.callback_classes()):  # type: ignore[misc]
     """Records a module's layers, and all that it logs, for the Layers tab."""
 
+    _logged: Logged | None = None
+    _module: Callable[[], Any] | None = None
+    """Weakly, the one that `_recorded` is of, unless that comes from a checkpoint."""
+    _steps_before = (0, 0)
+    """Ours and Lightning's, at the start of the batch. Lightning counts the calls of every optimizer."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_logged": None, "_module": None}
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # An evaluation before training belongs to the same run.
-        known = self._recorded
+        known = self._known(pl_module)
         earlier = known if known and bool(known.step) == bool(trainer.global_step) else None
         run = self._begin(trainer, pl_module, earlier, trains=True)
         run.watch(pl_module, trainer.optimizers, getattr(trainer.precision_plugin, "scaler", None))
@@ -41,45 +42,40 @@ class LayerView(TrainerCallback, *_internals.callback_classes()):  # type: ignor
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if run := self._run:
             with run.guarded():
-                _progress(run).steps_before = run.session.step, trainer.global_step
+                self._steps_before = run.session.step, trainer.global_step
                 every = trainer.accumulate_grad_batches
                 ends_epoch = (batch_idx // every + 1) * every >= trainer.num_training_batches
                 ends_epoch = ends_epoch or trainer.is_last_batch
                 last = ends_epoch and trainer.current_epoch + 1 == trainer.max_epochs
                 last = last or 0 <= trainer.max_steps <= trainer.global_step + len(trainer.optimizers)
                 run.begin_epoch(trainer.current_epoch)
-                run.begin_step(batch_idx, ends_epoch=ends_epoch, last=last)
+                run.begin_step(batch_idx, batch_idx // every, ends_epoch=ends_epoch, last=last)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if run := self._run:
+        if (run := self._run) and (logged := self._logged):
             with run.guarded():
-                progress = _progress(run)
-                ours, theirs = progress.steps_before
-                progress.logged.stepped = trainer.global_step > theirs or run.session.step > ours
-                progress.logged.stepped |= not trainer.optimizers
-                if progress.logged.stepped:
-                    run.end_step(max(run.session.step, ours + 1))
+                ours, theirs = self._steps_before
+                logged.stepped = (
+                    trainer.global_step > theirs or run.session.step > ours or not trainer.optimizers
+                )
+                run.end_batch(max(run.session.step, ours + 1) if logged.stepped else None)
                 loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
                 if isinstance(loss, torch.Tensor):
                     examples = next((len(x) for x in all_tensors(batch) if x.dim()), 1)
                     # Lightning has divided it by the number of batches in a step.
-                    progress.logged.add_loss(
-                        loss.detach().float() * trainer.accumulate_grad_batches, examples
-                    )
-            if self._decide_to_stop():
-                trainer.should_stop = True
+                    logged.add_loss(loss.detach().float() * trainer.accumulate_grad_batches, examples)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._close()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn != "fit":
-            self._begin(trainer, pl_module, self._recorded, trains=False)
+            self._begin(trainer, pl_module, self._known(pl_module), trains=False)
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
-        self._begin(trainer, pl_module, self._recorded, trains=False)
+        self._begin(trainer, pl_module, self._known(pl_module), trains=False)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._close()
@@ -91,11 +87,13 @@ class LayerView(TrainerCallback, *_internals.callback_classes()):  # type: ignor
         """As a callback's state, this would make Lightning warn whoever resumes without the callback."""
         session = self._run.session if self._run else None
         where = (session.log_dir, session.start.segment.run, session.step) if session else self._recorded
+        if session:
+            session.checkpoint()
         if where:
             checkpoint[_IN_CHECKPOINT] = [str(where[0]), *where[1:]]
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        self._recorded = None
+        self._recorded = self._module = None
         if where := checkpoint.get(_IN_CHECKPOINT):
             log_dir = self._log_dir or locate(where[0])
             self._recorded = Recorded(log_dir, *where[1:])
@@ -106,18 +104,15 @@ class LayerView(TrainerCallback, *_internals.callback_classes()):  # type: ignor
         step = earlier.step if earlier else trainer.global_step
         settings = functools.partial(_settings, trainer, module)
         run = self._open(log_dir, step, settings, trains=trains, earlier=earlier)
+        # A search for the rate or the batch size takes the other callbacks away meanwhile.
+        run.is_own = lambda: any(callback is self for callback in trainer.callbacks)
+        self._module, self._logged = weakref.ref(module), None
         with run.guarded():
-            run.session.extension(_Progress, lambda: _Progress(Logged(trainer, run)))
+            self._logged = Logged(trainer, run, self._decide_to_stop)
         return run
 
-
-def _progress(run: TrainerRun) -> _Progress:
-    return run.session.extension(_Progress, _lost)
-
-
-def _lost() -> _Progress:
-    """Called only if `_begin` could not make the run's progress."""
-    raise RuntimeError("this release of Lightning keeps its logged values elsewhere")
+    def _known(self, module: Any) -> Recorded | None:
+        return self._recorded if self._module is None or self._module() is module else None
 
 
 def _settings(trainer: Any, module: Any) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tb_layerview._core.scalar_roles import LOSS
@@ -16,10 +16,10 @@ _WORDS = {"train": "train|training", "validation": "val|valid|validation", "test
 
 
 class Logged:
-    def __init__(self, trainer: Any, run: TrainerRun) -> None:
+    def __init__(self, trainer: Any, run: TrainerRun, should_stop: Callable[[], bool]) -> None:
         self.stepped = False
         """Whether the latest training batch has ended a step."""
-        self._trainer, self._run = trainer, run
+        self._trainer, self._run, self._should_stop = trainer, run, should_stop
         self._seen: dict[str, Any] = {}
         self._batches: dict[str, list[Any]] = defaultdict(list)
         """The values of the batches that the step accumulates."""
@@ -50,6 +50,7 @@ class Logged:
                 self._run.log_loss(loss, self._examples or 1)
             self._run.log(means)
             self._batches, self._losses, self._examples = defaultdict(list), [], 0
+            self._trainer.should_stop |= self._should_stop()
 
     def _after_epoch(self) -> None:
         found = self._by_split({value: value.of_epoch for value in _internals.logged(self._trainer)})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from typing import Any
 
 import jax
@@ -34,8 +35,8 @@ def deliver(watch: Watch, layout: Layout, tensors: Tensors, numbers: Numbers) ->
     if session := active.current():
         with followers_of(session).lock:
             follower = followers_of(session).of(watch, layout)
-            if step := follower.begin(jax.device_get(numbers)):
-                follower.complete(step, tensors)
+            if ticket := follower.begin(jax.device_get(numbers)):
+                follower.complete(ticket, tensors)
     return None
 
 
@@ -61,7 +62,7 @@ class _Traced:
         self._watch, self._layout = watch, layout
         self._untimed = elements if jax.default_backend() == "cpu" else 0
         self._running = running_step.for_call(TRACER.function(), self._next_step)
-        self._axes = TRACER.axes()
+        self._axes, self._thread = TRACER.axes(), threading.current_thread()
         self._has_copies = bool(self._axes)
 
     def add(self, numbers: Numbers, tensors: Tensors) -> Any:
@@ -106,11 +107,12 @@ class _Traced:
 
     def _next_step(self, session: Session) -> int:
         with followers_of(session).lock, session.guard(FAILURE):
-            return self._follower(session).next_step() or session.step
+            step = self._follower(session).next_step()
+            return session.step if step is None else step
         return session.step
 
     def _begin(self, numbers: Numbers, device: Any) -> np.int32:
-        if (session := active.current()) and not device:
+        if (session := active.current(self._thread)) and not device:
             self._running(session)
             with followers_of(session).lock, session.guard(FAILURE):
                 if self._has_copies:
@@ -119,7 +121,7 @@ class _Traced:
         return np.int32(0)
 
     def _complete(self, step: Any, tensors: Tensors) -> np.int32:
-        if session := active.current():
+        if session := active.current(self._thread):
             with followers_of(session).lock, session.guard(FAILURE):
                 self._follower(session).complete(int(np.asarray(step)), jax.tree.map(np.asarray, tensors))
         return np.int32(0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -17,12 +17,15 @@ from tb_layerview._core.locks import ProcessLock
 from tb_layerview._core.observations import Optimizer
 from tb_layerview._core.paths import PathFilter
 from tb_layerview._recorder import user_trees
-from tb_layerview._session.budget import CHECKS, SNAPSHOTS
+from tb_layerview._session.budget import SNAPSHOTS
+from tb_layerview._session.notes import Notes
 from tb_layerview._session.session import Session
+from tb_layerview._session.steps import Phase
 from tb_layerview._training.model_tree import ModelTree
+from tb_layerview._training.step import Step, Upcoming
 from tb_layerview._training.step_cost import one_pass
-from tb_layerview._training.step_counter import Moment, StepCounter, Updater
-from tb_layerview._training.step_monitor import monitor_for
+from tb_layerview._training.step_counter import Moment, StepCounter, Updater, counter_of
+from tb_layerview._training.step_monitor import StepMonitor, monitor_for
 from tb_layerview._training.step_report import GradientNorms, Rate, Sight, StepReport, Timing
 from tb_layerview.optax._layout import Layout, Pytrees, Weight
 
@@ -58,59 +61,67 @@ class Tensors(NamedTuple):
     updates: dict[str, Any]
 
 
-def _counter_of(session: Session) -> StepCounter:
-    return session.extension(StepCounter, lambda: StepCounter(session))
-
-
 def moment_of(session: Session | None) -> Moment | None:
-    return _counter_of(session).moment() if session else None
+    return counter_of(session).moment() if session else None
 
 
 class Followers:
     """Those of one run. JAX may make host calls from several threads at once."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, make: Callable[[Watch, Layout], Follower], notes: Notes) -> None:
         self.lock = ProcessLock()
-        self._session = session
+        self._make, self._notes = make, notes
         self._all: dict[tuple[Watch, Layout], Follower] = {}
 
     def of(self, watch: Watch, layout: Layout) -> Follower:
         found = self._all.get((watch, layout))
         if found is None or found.finished:
-            found = self._all[watch, layout] = Follower(self._session, watch, layout)
+            found = self._all[watch, layout] = self._make(watch, layout)
             if any(found.collides_with(other) for other in self._all.values() if not other.finished):
-                self._session.notes.warn(_SAME_PATHS)
+                self._notes.warn(_SAME_PATHS)
         return found
 
 
 def followers_of(session: Session) -> Followers:
-    return session.extension(Followers, lambda: Followers(session))
+    def make(watch: Watch, layout: Layout) -> Follower:
+        root = watch.selection.root
+        names = user_trees.names_for(session, [paths.join(root, own) for own in layout.shapes])
+        renamed = {own: names.paths[paths.join(root, own)] for own in layout.shapes}
+        below = {own: path[len(root) :].strip("/") for own, path in renamed.items()}
+        tree = ModelTree.of(layout.model(below), Pytrees(), root, watch.selection)
+        session.steps.count_updates()
+        monitor = monitor_for(session, tree, watch.kinds - {ACTIVATIONS, DATA})
+        made = watch.made or Moment(session.start.step - session.steps.moved, [])
+        follower = Follower(monitor, counter_of(session), layout, renamed, made)
+        session.before_close.insert(0, follower.finish)
+        return follower
+
+    return session.extension(Followers, lambda: Followers(make, session.notes))
 
 
 class Follower:
     """Each update calls `begin`, and then `complete` if that asks for the tensors."""
 
-    def __init__(self, session: Session, watch: Watch, layout: Layout) -> None:
+    def __init__(
+        self,
+        monitor: StepMonitor,
+        counter: StepCounter,
+        layout: Layout,
+        renamed: dict[str, str],
+        made: Moment,
+    ) -> None:
         self.finished = False
-        self._session, root = session, watch.selection.root
-        names = user_trees.names_for(session, [paths.join(root, own) for own in layout.shapes])
-        self._paths = {own: names.paths[paths.join(root, own)] for own in layout.shapes}
-        self._trained = tuple(self._paths[own] for own in layout.trained)
-        self._shapes = {self._paths[own]: shape.shape for own, shape in layout.shapes.items()}
-        below = {own: path[len(root) :].strip("/") for own, path in self._paths.items()}
-        tree = ModelTree.of(layout.model(below), Pytrees(), root, watch.selection)
-        self._monitor = monitor_for(session, tree, watch.kinds - {ACTIVATIONS, DATA})
-        self._counter = _counter_of(session)
-        self._updater = Updater(
-            root, frozenset(hash((p, self._shapes[p])) for p in self._trained), self.finish
-        )
-        self._counter.join(self._updater, watch.made or Moment(session.start.step, []))
-        self._waiting: StepReport | None = None
-        self._asked_at, self._idle_since = 0.0, 0
-        self._broken: tuple[StepReport, Tensors] | None = None
+        self._monitor, self._counter, self._paths = monitor, counter, renamed
+        self._trained = tuple(renamed[own] for own in layout.trained)
+        self._shapes = {renamed[own]: shape.shape for own, shape in layout.shapes.items()}
+        weights = frozenset(hash((path, self._shapes[path])) for path in self._trained)
+        self._updater = Updater(monitor.tree.root, weights, self.finish)
+        counter.join(self._updater, made)
+        self._waiting: tuple[Step, StepReport] | None = None
+        self._requests, self._asked_at = 0, 0.0
+        self._broken: tuple[Step, StepReport, Tensors] | None = None
         """A step with a NaN or Inf, until the next one shows whether the loop has applied it."""
         self._started = False
-        session.before_close.insert(0, self.finish)
 
     def collides_with(self, other: Follower) -> bool:
         return any(other._shapes.get(path, shape) != shape for path, shape in self._shapes.items())
@@ -119,105 +130,96 @@ class Follower:
         return self._counter.next_step(self._updater)
 
     def begin(self, numbers: Numbers, untimed: int = 0) -> int:
-        """The step if its tensors are wanted, else 0. Compiled checks have read `untimed` elements."""
+        """A ticket for `complete` if the tensors are wanted, else 0. Checks have read `untimed` elements."""
+        monitor, counter, updater = self._monitor, self._counter, self._updater
         if not numbers.is_update:
+            counter.has_reached(Phase.BACKWARD)
             return 0
         with self._guarded():
             self._record_waiting(None)  # In an unrolled loop, its tensors may come after this.
-            self._monitor.conclude()
         with self._guarded():
-            step, self._idle_since = self.next_step(), self._counter.last_seen(self._updater)
-            self._counter.begin_update(self._updater)
-            if step is None:
+            number, since = self.next_step(), counter.last_seen(updater)
+            counter.begin_update(updater)
+            if number is None:
                 return 0
             count = None if numbers.own_count is None else int(numbers.own_count)
-            settings = Optimizer(step, "optax", "", self._monitor.tree.root, count)
-            observations = [] if self._updater.has_updated else [settings]
-            self._counter.end_update(self._updater, step)
-            self._monitor.scalars.number = self._updater.number
-            self._waiting = report = StepReport(
-                step,
+            norms, cost = numbers.norms, one_pass(untimed)
+            report = StepReport(
+                optimizer=updater.series or counter.series_of(updater, updater.weights),
                 rates=() if numbers.rate is None else (Rate(float(numbers.rate)),),
-                norms=None
-                if numbers.norms is None
-                else GradientNorms.of_weights(self._trained, numbers.norms),
-                observations=observations,
-                timing=Timing(None, checks=one_pass(untimed), estimated=one_pass(untimed))
-                if untimed
-                else None,
+                norms=None if norms is None else GradientNorms.of_weights(self._trained, norms),
+                observations=[]
+                if updater.has_updated
+                else [Optimizer(0, "optax", "", monitor.tree.root, count)],
+                timing=Timing(None, checks=cost, estimated=cost) if untimed else None,
             )
-            if not self._broken:
-                self._monitor.plan(step, since=self._idle_since)
-            if self._broken or self._monitor.due or self._monitor.is_broken(report) or not self._started:
-                self._asked_at = time.perf_counter()
-                return step
+            counter.end_update(updater, number)
+            step = monitor.step_begins(Upcoming(number, imminent=True, since=since))
+            self._waiting = step, report
+            if self._broken or step.snapshot or monitor.is_broken(report) or not self._started:
+                self._requests, self._asked_at = self._requests + 1, time.perf_counter()
+                return self._requests
             self._record_waiting(None)
         return 0
 
-    def complete(self, step: int, tensors: Tensors) -> None:
-        if self._waiting and self._waiting.step == step:
-            self._session.schedule.budget.spend(SNAPSHOTS, time.perf_counter() - self._asked_at)
+    def complete(self, ticket: int, tensors: Tensors) -> None:
+        if self._waiting and ticket == self._requests:
+            self._monitor.budget.spend(SNAPSHOTS, time.perf_counter() - self._asked_at)
             with self._guarded():
                 self._record_waiting(Tensors(*map(self._renamed, tensors)))
 
     def finish(self) -> None:
         if not self.finished:
-            self.finished = True
+            self.finished, last = True, self._counter.last_seen(self._updater)
             self._counter.leave(self._updater)
             with self._guarded():
                 self._record_waiting(None)
                 self._record_broken(None)
-                self._monitor.finish(self._updater.done, None)
+                self._monitor.close(last, None)
 
     def _renamed(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         return {path: tensors[own] for own, path in self._paths.items() if own in tensors}
 
     def _record_waiting(self, tensors: Tensors | None) -> None:
-        report, self._waiting = self._waiting, None
-        if report is None:
+        waiting, self._waiting = self._waiting, None
+        if waiting is None:
             return
-        if self._broken:
-            self._record_broken(tensors)
-            self._monitor.plan(report.step, since=self._idle_since)
+        step, report = waiting
+        self._record_broken(tensors)
         if tensors and not self._started:
-            self._start(report.step - 1, tensors.weights)
+            self._started = True
+            if not tensors.weights:
+                lost, root = self._monitor.kinds & {WEIGHTS}, self._monitor.tree.root
+                self._monitor.notes.missing(lost, _NO_PARAMS, root or None)
         if tensors and report.norms and not math.isfinite(report.norms.total):
             report = replace(report, norms=self._exact_norms(tensors.gradients))
         if tensors and self._monitor.is_broken(report):
-            self._broken = report, Tensors(*({p: np.array(x) for p, x in each.items()} for each in tensors))
+            kept = Tensors(*({path: np.array(x) for path, x in each.items()} for each in tensors))
+            self._broken = step, report, kept
         else:
-            self._record(report, tensors)
+            self._record(step, report, tensors or Tensors({}, {}, {}))
 
     def _exact_norms(self, gradients: Mapping[str, Any]) -> GradientNorms:
         """In float64, where no square of a finite gradient overflows."""
         norms = [np.linalg.norm(np.abs(gradients[path]).astype(np.float64)) for path in self._trained]
         return GradientNorms.of_weights(self._trained, np.array(norms))
 
-    def _start(self, step: int, weights: Mapping[str, Any]) -> None:
-        self._started = True
-        if weights:
-            self._monitor.start(step, lambda weight: weights.get(weight.path(self._monitor.tree)))
-        elif self._monitor.records(WEIGHTS):
-            self._session.notes.missing([WEIGHTS], _NO_PARAMS, self._monitor.tree.root or None)
-
     def _record_broken(self, following: Tensors | None) -> None:
         """Loss scaling leaves such an update out, within the optimizer or after it."""
         broken, self._broken = self._broken, None
         if broken:
-            report, own = broken
+            step, report, own = broken
             skipped = not any(update.any() for update in own.updates.values())
             if following and following.weights:
                 skipped = all(np.array_equal(x, following.weights[path]) for path, x in own.weights.items())
-            self._record(replace(report, skipped=skipped), own._replace(updates={}) if skipped else own)
-            self._monitor.conclude()
+            self._record(step, replace(report, skipped=skipped), own)
 
-    def _record(self, report: StepReport, tensors: Tensors | None) -> None:
-        monitor, tree = self._monitor, self._monitor.tree
-        if tensors is None:
-            monitor.report(report)
-            return
-        weights, gradients, updates = tensors
+    def _record(self, step: Step, report: StepReport, tensors: Tensors) -> None:
+        monitor, tree, (weights, gradients, updates) = self._monitor, self._monitor.tree, tensors
         trained = [] if report.skipped else [path for path in self._trained if path in updates]
+
+        def before(weight: Weight) -> Any:
+            return weights.get(weight.path(tree))
 
         def after(weight: Weight) -> Any:
             path = weight.path(tree)
@@ -226,15 +228,15 @@ class Follower:
             return (weights[path] + updates[path]).astype(weights[path].dtype)
 
         own = {path: gradients[path] for path in trained if path in gradients}
-        monitor.report(replace(report, gradients=own, sight=Sight() if monitor.inspects else None))
-        if weights:
-            monitor.before_update(lambda weight: weights.get(weight.path(tree)), lambda: trained)
-        else:
-            monitor.add_updates({path: updates[path] for path in trained})
-        monitor.after_update(after)
+        sight = Sight() if step.inspected and updates else None
+        report = replace(
+            report, gradients=own, sight=sight, weights=before if weights else None, changing=trained
+        )
+        monitor.gradients_ready(step, report)
+        given = {path: updates[path] for path in trained if step.snapshot and not weights}
+        monitor.update_done(step, after if updates else None, given)
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
-        session = self._session
-        with session.schedule.budget.spending(CHECKS), session.guard(FAILURE), np.errstate(all="ignore"):
+        with self._monitor.guarded(failure=FAILURE), np.errstate(all="ignore"):
             yield

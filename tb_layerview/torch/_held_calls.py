@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -41,9 +42,14 @@ class HeldCall:
         self.autocast = torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
         self.random: RandomState | None = None
         self.versions: list[int] | None = None
+        self.in_backward = False
 
     def note_state(self, devices: list[Any]) -> None:
+        # The modules may pass one dictionary along, and add to it.
+        self.args = tuple(map(_own, self.args))
+        self.kwargs = {name: _own(value) for name, value in self.kwargs.items()}
         self.random, self.versions = RandomState(devices), self._versions()
+        self.in_backward = _internals.backward_pass() >= 0
 
     def is_intact(self) -> bool:
         """Whether the inputs are still what they were."""
@@ -59,3 +65,7 @@ class HeldCall:
 
     def _versions(self) -> list[int]:
         return [_internals.version(tensor) for tensor in all_tensors((self.args, self.kwargs))]
+
+
+def _own(value: Any) -> Any:
+    return copy.copy(value) if isinstance(value, MutableMapping) else value

@@ -116,9 +116,9 @@ def examples_in(calls: Sequence[HeldCall]) -> int | None:
     return sum(x.size(0) for x in firsts if x is not None and x.dim()) or None
 
 
-def settings_of(step: int, optimizer: Any, tree: ModelTree, held: Mapping[str, Any]) -> Optimizer:
+def settings_of(optimizer: Any, tree: ModelTree, held: Mapping[str, Any]) -> Optimizer:
     """Before its first update in this segment."""
-    groups, state = optimizer.param_groups, next(filter(None, optimizer.state.values()), None)
+    groups, state = optimizer.param_groups, next(filter(None, getattr(optimizer, "state", {}).values()), None)
     keeps_state = not isinstance(optimizer, torch.optim.SGD) or bool(groups[0].get("momentum"))
     count = (0 if keeps_state else None) if state is None else state.get("step")
     layers = {paths.parent(path) for path in held}
@@ -129,7 +129,7 @@ def settings_of(step: int, optimizer: Any, tree: ModelTree, held: Mapping[str, A
 
     base = groups[0].get("max_lr", groups[0].get("initial_lr"))
     return Optimizer(
-        step,
+        0,
         "torch",
         type(optimizer).__name__,
         tree.root,

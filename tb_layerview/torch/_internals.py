@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,38 +15,34 @@ from torch.utils import _python_dispatch
 from tb_layerview._measuring.torch_adapter import is_capturing
 
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
+_HOOK_FLAGS = ("_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs")
+
+SCRIPTING = torch.jit._recursive, "create_script_module"
+CLIPPERS = ("clip_grad_norm_", "_clip_grads_with_norm_", "clip_grad_value_")
+CALLED_BY_CLIPPERS = torch.nn.utils.clip_grad, "_group_tensors_by_device_and_dtype"
+"""Users import the clipping functions by name, so those cannot be replaced. All of them call this one."""
 
 
 class Hook:
-    """A module hook that copies and pickles of the module leave out."""
-
-    def __deepcopy__(self, memo: object) -> Hook:
-        return self  # Only a module with a __deepcopy__ of its own gets here.
+    """A module hook of ours."""
 
 
-def hide_hooks(module: Any) -> None:
-    """Brings `module` in line with whether it has any `Hook`."""
-    if _hook_keys(module):
-        # Python looks this up on the instance.
-        vars(module)["__getstate__"] = functools.partial(_state_without_hooks, module)
-    else:
-        vars(module).pop("__getstate__", None)
+def is_hook(value: Any) -> bool:
+    return issubclass(type(value), Hook)
 
 
-def _hook_keys(module: Any) -> set[int]:
-    return {key for table in _HOOK_TABLES for key, h in getattr(module, table).items() if isinstance(h, Hook)}
+def add_hook(module: Any, hook: Hook, *, before: bool, **options: bool) -> None:
+    """The hook stands for its own flags too, so that all of it is known by `is_hook`."""
+    key = (module.register_forward_pre_hook if before else module.register_forward_hook)(hook, **options).id
+    for table in (getattr(module, name) for name in _HOOK_FLAGS):
+        table.update({key: hook} if key in table else {})
 
 
-def _state_without_hooks(module: Any) -> Any:
-    cls: Any = type(module)
-    state, keys = cls.__getstate__(module), _hook_keys(module)
-    if not isinstance(state, dict):
-        return state
-    state = {name: value for name, value in state.items() if name != "__getstate__"}
-    for table in (*_HOOK_TABLES, "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs"):
-        if table in state:
-            state[table] = type(state[table])((k, v) for k, v in state[table].items() if k not in keys)
-    return state
+def remove_hooks(module: Any, is_ours: Callable[[Any], bool]) -> None:
+    for name in (*_HOOK_TABLES, *_HOOK_FLAGS):
+        table = vars(module).get(name, {})
+        for key in [key for key, value in list(table.items()) if is_hook(value) and is_ours(value)]:
+            del table[key]
 
 
 def uncompiled(module: Any) -> Any:
@@ -129,7 +123,7 @@ def norms(tensors: Sequence[Any], dtype: Any) -> list[Any]:
 
 def takes_step_hooks(optimizer: Any) -> bool:
     """A wrapper may derive from Optimizer without calling its `__init__`."""
-    return "_optimizer_step_pre_hooks" in vars(optimizer)
+    return isinstance(optimizer, torch.optim.Optimizer) and "_optimizer_step_pre_hooks" in vars(optimizer)
 
 
 def newest_node() -> int:
@@ -171,87 +165,3 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
 def weight_tables(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """A module's parameters and buffers, as the tables that it reads them from."""
     return module._parameters, module._buffers
-
-
-class Listeners:
-    """Stands between one of PyTorch's functions and its callers, for as long as anyone listens."""
-
-    def __init__(self, owner: Any, name: str, wrap: Callable[[Any, list[Any]], Any]) -> None:
-        self._owner, self._name, self._wrap = owner, name, wrap
-        self._listeners: list[Any] = []
-        self._original = self._wrapper = None
-
-    @contextlib.contextmanager
-    def listening(self, listener: Any) -> Iterator[None]:
-        if self._wrapper is None and hasattr(self._owner, self._name):
-            self._original = getattr(self._owner, self._name)
-            self._wrapper = self._wrap(self._original, self._listeners)
-            setattr(self._owner, self._name, self._wrapper)
-        self._listeners.append(listener)
-        try:
-            yield
-        finally:
-            self._listeners.remove(listener)
-            if not self._listeners and getattr(self._owner, self._name, self) is self._wrapper:
-                setattr(self._owner, self._name, self._original)
-                self._wrapper = None
-
-
-def _around_scripting(original: Any, listeners: list[Any]) -> Any:
-    def create_script_module(*args: Any, **kwargs: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            for around in list(listeners):
-                stack.enter_context(around())
-            return original(*args, **kwargs)
-
-    return create_script_module
-
-
-SCRIPTING = Listeners(torch.jit._recursive, "create_script_module", _around_scripting)
-"""A listener gives a context manager, inside which TorchScript compiles a module and its hooks."""
-
-_CLIPPERS = ("clip_grad_norm_", "_clip_grads_with_norm_", "clip_grad_value_")
-
-
-def _before_clipping(original: Any, listeners: list[Any]) -> Any:
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def tell(gradients: list[Any]) -> None:
-        for listener in list(listeners):
-            listener(gradients)
-
-    def group(lists: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and sys._getframe(1).f_code.co_name in _CLIPPERS:
-            tell(lists[0])
-        return original(lists, *args, **kwargs)
-
-    compile_only_inline(group)
-    return group
-
-
-# Users import the clipping functions by name, so those cannot be replaced. All of them call this one.
-CLIPPING = Listeners(torch.nn.utils.clip_grad, "_group_tensors_by_device_and_dtype", _before_clipping)
-"""A listener is called with the gradients that are about to be clipped."""
-
-
-def _around_backward(original: Any, listeners: list[Any]) -> Any:
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def tell(tensors: Any) -> None:
-        # A reentrant checkpoint starts a backward pass of its own.
-        for listener in list(listeners) if backward_pass() < 0 and is_real_run() else ():
-            listener(tensors)
-
-    @functools.wraps(original)
-    def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return original(tensors, *args, **kwargs)
-        tell(tensors)
-        result = original(tensors, *args, **kwargs)
-        tell(None)
-        return result
-
-    compile_only_inline(backward)
-    return backward
-
-
-BACKWARD = Listeners(torch.autograd, "backward", _around_backward)
-"""A listener is called with the tensors that a backward pass starts from, and with None at its end."""

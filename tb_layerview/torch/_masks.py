@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +11,6 @@ import torch
 from torch import nn
 
 from tb_layerview._core import paths
-from tb_layerview._core.guard import attempt
 from tb_layerview._training.model_tree import ModelTree
 
 # By parameter, whether true marks a position that counts. Of several that a module takes, the first is of
@@ -21,6 +21,8 @@ _PARAMETERS = {
     "attention_mask": True,
     "src_key_padding_mask": False,
 }
+CARRIED = "attention_mask"
+"""The key of a mask that travels in a dictionary of features."""
 _OTHER_SEQUENCE, _OTHER_MASK = "encoder_hidden_states", "encoder_attention_mask"
 
 
@@ -34,9 +36,11 @@ class Masks:
         self.clear()
 
     def clear(self) -> None:
+        self.is_taken = False
         self._mask = self._other_mask = self._other_sequence = None
 
     def take(self, args: Any, kwargs: Mapping[str, Any]) -> None:
+        self.is_taken = True
         self._mask = _if_mask(self._argument(self._own, args, kwargs))
         self._other_mask = _if_mask(self._argument(_OTHER_MASK, args, kwargs))
         self._other_sequence = self._argument(_OTHER_SEQUENCE, args, kwargs)
@@ -74,7 +78,7 @@ def masked_modules(tree: ModelTree) -> dict[str, Masks]:
     for path, module in tree.all_layers.items():
         inner = nearest(found, path) is not None
         if not inner or (path in embedding and not any(name.isdigit() for name in path.split("/"))):
-            with attempt():  # Some callables have no signature.
+            with contextlib.suppress(TypeError, ValueError):  # Some callables have no signature.
                 parameters = list(inspect.signature(module.forward).parameters)
                 if own := next((name for name in _PARAMETERS if name in parameters), None):
                     found[path] = Masks(module, parameters, own)

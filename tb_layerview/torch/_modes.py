@@ -20,7 +20,7 @@ class Modes:
         self._have_trained: set[str] = set()
         self._stopped = self._changes = 0
 
-    def changes(self, step: int, tree: ModelTree, updated: Collection[str]) -> list[Mode]:
+    def changes(self, tree: ModelTree, updated: Collection[str]) -> list[Mode]:
         if tree is not self._tree:
             self._tree, self._modules = tree, {p: m for p, m in tree.all_layers.items() if _mode_matters(m)}
         flags = [module.training for module in self._modules.values()]
@@ -41,7 +41,7 @@ class Modes:
         if len(stopped) == self._stopped:
             return []
         self._stopped, self._changes = len(stopped), self._changes + 1
-        return [Mode(step, tree.root, len(stopped), paths.common(stopped) if stopped else "")]
+        return [Mode(0, tree.root, len(stopped), paths.common(stopped) if stopped else "")]
 
 
 def _resting_part(tree: ModelTree, path: str) -> str | None:

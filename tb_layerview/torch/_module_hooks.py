@@ -4,30 +4,50 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import threading
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Protocol
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
 from tb_layerview._core import paths
-from tb_layerview._core.guard import Guard
+from tb_layerview._core.kinds import ACTIVATIONS, DATA
 from tb_layerview._measuring.pooling import UNREADABLE
+from tb_layerview._session.budget import CHECKS, SNAPSHOTS
 from tb_layerview._training.model_tree import ModelTree
-from tb_layerview.torch import _internals
+from tb_layerview._training.step_monitor import StepMonitor
+from tb_layerview.torch import _internals, _patches
 from tb_layerview.torch._held_calls import HeldCall
-from tb_layerview.torch._masks import masked_modules, nearest
-from tb_layerview.torch._nested import all_tensors, named_outputs, outputs_in
+from tb_layerview.torch._masks import CARRIED, Masks, masked_modules, nearest
+from tb_layerview.torch._nested import all_tensors, entries_of, named_outputs, outputs_in
 
-FAILURE = "Cannot record a step"
 _MOST_CALLS = 16
 _NO_CALLS = (HeldCall(None, (), {}, False, "cpu"),) * _MOST_CALLS
 """The latest call comes first. With a fixed length and one type, torch.compile has nothing to guard on."""
 
 
+_local = threading.local()
+
+
+@contextlib.contextmanager
+def silence() -> Iterator[None]:
+    """No watcher hears of what this thread runs meanwhile."""
+    _local.silent = True
+    try:
+        yield
+    finally:
+        _local.silent = False
+
+
 class Listener(Protocol):
+    def is_heard(self) -> bool: ...
+
     def pass_begins(self) -> None: ...
+
+    def forget_passes(self) -> None:
+        """They were another thread's."""
 
     def pass_ends(self, outputs: list[Any], *, training: bool) -> None: ...
 
@@ -39,17 +59,14 @@ class Listener(Protocol):
 
 
 class ModuleHooks:
-    """A pass is a call of the model with gradients on. Where that is never made, its children's stand in."""
+    """A pass is a call of the model with gradients on. Where that is never made, its children's stand in.
 
-    silent: ClassVar[bool] = False
-    """Set for all models while one is repeated."""
+    The passes of one thread at a time are heard. Another takes its place between steps, or by updating.
+    """
 
-    def __init__(
-        self, tree: ModelTree, listener: Listener, guard: Guard, *, outputs: bool, data: bool
-    ) -> None:
-        """With `outputs`, every admitted module gets a hook. With `data`, the model itself does."""
-        self.root = tree.all_layers[tree.root]
-        self.listener, self.guard = listener, guard
+    def __init__(self, monitor: StepMonitor, listener: Listener) -> None:
+        self.root = monitor.tree.all_layers[monitor.tree.root]
+        self.monitor, self.listener = monitor, listener
         self.armed = False
         """torch.compile guards on this, so it makes two graphs in all."""
         self.in_pass = False
@@ -58,26 +75,60 @@ class ModuleHooks:
         self.output: Any = None
         """With `holds_output`, the first tensor that the latest pass returned."""
         self.calls = _NO_CALLS
-        self.follow(tree)
-        self._entries = [_Entry(self, module, path) for path, module in _entry_points(tree, tree.root)]
-        self.masks = masked_modules(tree) if outputs else {}
-        self._mask_takers = [_MaskTaker(self, tree.all_layers[path], path) for path in self.masks]
-        tapped = ({tree.root: self.root} if data else {}) | (tree.layers if outputs else {})
-        self._taps = [_Tap(self, m, p) for p, m in tapped.items() if not _internals.is_loss(m)]
-        self._handles: list[tuple[Any, Any]] = []
-        self._scripting = contextlib.ExitStack()
-        self._scripting.enter_context(_internals.SCRIPTING.listening(self._detached))
-        self._attach()
+        self.awaits_pass = False
+        """In a backward pass of a step that has had no other. A cached loss runs the model there."""
+        self.carried = Masks(self.root, [], CARRIED)
+        self._heard = self._updating = threading.current_thread()
+        self._layers: dict[str, Any] = {}
+        self._taps: list[_Tap] = []
+        self._patches = contextlib.ExitStack()
+        self._patches.enter_context(_patches.copies_without_hooks())
+        self._patches.enter_context(_patches.refusing_hooks(self._detached))
+        self.follow()
 
-    def follow(self, tree: ModelTree) -> None:
-        """A model may be moved."""
+    def follow(self) -> None:
+        """After a walk: the model may have been moved, or have other layers."""
+        tree, kinds = self.monitor.tree, self.monitor.kinds
+        self.parameters = {
+            path: x
+            for path, x in tree.all_weights.items()
+            if isinstance(x, nn.Parameter) or (x.is_leaf and x.requires_grad)
+        }
         self.devices = list(dict.fromkeys(weight.device for weight in tree.all_weights.values()))
         types = [device.type for device in self.devices if torch.amp.is_autocast_available(device.type)]
         self.device_type = next((each for each in types if each != "cpu"), "cpu")
+        if [(p, id(m)) for p, m in tree.all_layers.items()] != [(p, id(m)) for p, m in self._layers.items()]:
+            self._detach()
+            self._layers, self.masks = tree.all_layers, masked_modules(tree) if ACTIVATIONS in kinds else {}
+            self._entries = [_Entry(self, module, path) for path, module in _entry_points(tree, tree.root)]
+            tapped = ({tree.root: self.root} if DATA in kinds else {}) | (
+                tree.layers if ACTIVATIONS in kinds else {}
+            )
+            self._taps = [_Tap(self, m, p) for p, m in tapped.items() if not _internals.is_loss(m)]
+            self._attach()
+
+    def hears_this_thread(self) -> bool:
+        here = threading.current_thread() is self._heard
+        return here and not getattr(_local, "silent", False) and self.listener.is_heard()
+
+    def may_begin_pass(self) -> bool:
+        """The thread that made the latest update comes first."""
+        here, idle = threading.current_thread(), self.calls[0].path is None or not self._heard.is_alive()
+        if here is not self._heard and (idle or here is self._updating) and self.listener.is_heard():
+            self._hear(here)
+        return self.hears_this_thread()
+
+    def belong_to_this_thread(self) -> bool:
+        """At an update. Whether the step's passes were missed, since another thread's were heard."""
+        here = self._updating = threading.current_thread()
+        return here is not self._heard and self._hear(here)
+
+    def during_backward(self, begins: bool) -> None:
+        self.awaits_pass = begins and all(call.in_backward for call in self.calls if call.path is not None)
 
     def scripted(self) -> list[str]:
         """The paths of the modules that take no hooks."""
-        return [tap.path for tap in self._taps if not _takes_hooks(tap.module)]
+        return [tap.path for tap in self._taps if isinstance(tap.module, torch.jit.ScriptModule)]
 
     def take_calls(self) -> tuple[list[HeldCall], Any]:
         """The calls since this was last asked, oldest first, and the held output.
@@ -86,50 +137,60 @@ class ModuleHooks:
         """
         calls = [call for call in reversed(self.calls) if call.path is not None]
         output, self.output, self.calls = self.output, None, _NO_CALLS
-        for masks in self.masks.values():
+        for masks in (*self.masks.values(), self.carried):
             masks.clear()
         self.in_pass = False  # Compiled code that raises has not reset it.
         return [call for call in calls if call.training] or calls, output
 
     def remove(self) -> None:
-        self._scripting.close()
-        self._detach()
-        self.take_calls()
+        with self._patches:
+            self._detach()
+            self._layers = {}
+            self.take_calls()
+
+    def _hear(self, thread: threading.Thread) -> bool:
+        with self.monitor.guarded():
+            self._heard = thread
+            self.take_calls()
+            self.listener.forget_passes()
+        return True
 
     def _attach(self) -> None:
+        def add(hook: _Hook, **options: bool) -> None:
+            if not isinstance(hook.module, torch.jit.ScriptModule):
+                _internals.add_hook(hook.module, hook, **options)
+
+        taps = {tap.path: tap for tap in self._taps}
         for tap in self._taps:
-            self._keep(tap.module, "register_forward_hook", tap)
-        for taker in self._mask_takers:
-            self._keep(taker.module, "register_forward_pre_hook", taker, with_kwargs=True)
+            add(tap, before=False)
+        for path, module in self._layers.items():
+            if path in self.masks or (path in taps and _may_take_a_dictionary(module)):
+                add(_Arguments(self, module, path, taps.get(path)), before=True, with_kwargs=True)
         for entry in self._entries:
             # The user's own hooks may change the inputs, and will again in a repeat.
-            self._keep(entry.module, "register_forward_pre_hook", entry, with_kwargs=True, prepend=True)
-        self._keep(self.root, "register_forward_hook", _Exit(self), always_call=True)
-
-    def _keep(self, module: Any, register: str, hook: Any, **options: bool) -> None:
-        if _takes_hooks(module):
-            self._handles.append((module, getattr(module, register)(hook, **options)))
-            _internals.hide_hooks(module)
+            add(entry, before=True, with_kwargs=True, prepend=True)
+        add(_Exit(self, self.root), before=False, always_call=True)
 
     def _detach(self) -> None:
-        while self._handles:
-            module, handle = self._handles.pop()
-            handle.remove()
-            _internals.hide_hooks(module)
+        """Fusing and quantizing move hooks to other modules."""
+        for module in (*self._layers.values(), *self.root.modules()):
+            _internals.remove_hooks(module, lambda hook: hook.hooks is self)
 
     @contextlib.contextmanager
     def _detached(self) -> Iterator[None]:
-        attached = bool(self._handles)
         self._detach()
         try:
             yield
         finally:
-            if attached:
+            if self._layers:
+                self._detach()  # An inner call may have put them back.
                 self._attach()
 
 
-def _takes_hooks(module: Any) -> bool:
-    return not isinstance(module, torch.jit.ScriptModule)
+def _may_take_a_dictionary(module: Any) -> bool:
+    return isinstance(module, (nn.Sequential, nn.Identity)) or not type(module).__module__.startswith(
+        "torch.nn."
+    )
 
 
 def _entry_points(tree: ModelTree, root: str) -> list[tuple[str, Any]]:
@@ -145,18 +206,21 @@ def _entry_points(tree: ModelTree, root: str) -> list[tuple[str, Any]]:
 
 
 class _Hook(_internals.Hook):
-    def __init__(self, hooks: ModuleHooks, module: Any = None, path: str = "") -> None:
+    """On any other module than its own it does nothing, however it is called there."""
+
+    def __init__(self, hooks: ModuleHooks, module: Any, path: str = "") -> None:
         self.hooks, self.module, self.path = hooks, module, path
 
 
 class _Entry(_Hook):
-    def __call__(self, module: Any, args: Any, kwargs: Any) -> None:
+    def __call__(self, module: Any, args: Any, kwargs: Any = None) -> None:
         hooks = self.hooks
-        if hooks.in_pass or module is not self.module or not torch.is_grad_enabled():
+        if module is not self.module or not torch.is_grad_enabled():
             return
         if not torch.compiler.is_compiling():
-            _eagerly(hooks, _enter, self, args, kwargs)
-        elif module is hooks.root and not _is_exporting() and _internals.may_change_objects():
+            if module is hooks.root or not hooks.in_pass:
+                _eagerly(hooks, _enter, self, args, kwargs or {})
+        elif module is hooks.root and not hooks.in_pass and _may_keep_state():
             hooks.in_pass = True
             call = HeldCall(self.path, args, dict(kwargs), module.training, hooks.device_type)
             hooks.calls = (call, *hooks.calls[:-1])
@@ -175,18 +239,37 @@ class _Exit(_Hook):
                 hooks.output = outputs_in(output)[:1]
 
 
-class _MaskTaker(_Hook):
-    def __call__(self, module: Any, args: Any, kwargs: Any) -> None:
-        if not self.hooks.armed or module is not self.module:
+class _Arguments(_Hook):
+    """Takes the masks that a module is given, and what its dictionaries held before it ran."""
+
+    def __init__(self, hooks: ModuleHooks, module: Any, path: str, tap: _Tap | None) -> None:
+        super().__init__(hooks, module, path)
+        self.tap, self.masks = tap, hooks.masks.get(path)
+
+    def __call__(self, module: Any, args: Any, kwargs: Any = None) -> None:
+        hooks = self.hooks
+        if not hooks.armed or module is not self.module or not (hooks.in_pass or torch.is_grad_enabled()):
             return
-        if not torch.compiler.is_compiling() or (not _is_exporting() and _internals.may_change_objects()):
-            self.hooks.masks[self.path].take(args, kwargs)
+        if not torch.compiler.is_compiling():
+            _eagerly(hooks, self.take, args, kwargs or {})
+        elif _may_keep_state():
+            self.take(args, kwargs)
+
+    def take(self, args: Any, kwargs: Any) -> None:
+        if self.masks is not None:
+            self.masks.take(args, kwargs)
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, Mapping) and CARRIED in value:
+                self.hooks.carried.take((), value)
+        if self.tap is not None and (given := entries_of(args, kwargs)):
+            self.tap.given = given
 
 
 class _Tap(_Hook):
     def __init__(self, hooks: ModuleHooks, module: Any, path: str) -> None:
         super().__init__(hooks, module, path)
-        self.masks = nearest(hooks.masks, path)
+        self.own_masks = nearest(hooks.masks, path)
+        self.given: list[tuple[Any, int]] = []
         number = next(_numbers)
         _taps[number] = self
         # As a tensor it is an input of the graph, so blocks that are compiled alike share one.
@@ -196,13 +279,27 @@ class _Tap(_Hook):
         hooks = self.hooks
         if not hooks.armed or module is not self.module or not (hooks.in_pass or torch.is_grad_enabled()):
             return
-        mask = None if self.masks is None else self.masks.of(args)
         if not torch.compiler.is_compiling():
-            _eagerly(hooks, _show_all, self, args, output, mask)
+            _eagerly(hooks, _show_all, self, args, output)
         elif not _is_exporting():
             # An operator of our own stays in the graph, so nothing breaks it.
-            for position, (name, tensor) in enumerate(named_outputs(output)):
+            mask = self.masks().of(args)
+            for position, (name, tensor) in enumerate(self.outputs(output)):
                 _OBSERVE(tensor.detach(), self.number, position, mask, name)
+
+    def masks(self) -> Masks:
+        """A module whose `forward` is called directly runs no hook, and so takes no mask of its own."""
+        return self.own_masks if self.own_masks and self.own_masks.is_taken else self.hooks.carried
+
+    def outputs(self, output: Any) -> list[tuple[str, Any]]:
+        found = named_outputs(output, "", self.given)
+        if self.given and (not torch.compiler.is_compiling() or _may_keep_state()):
+            self.given = []
+        return found
+
+
+def _may_keep_state() -> bool:
+    return not _is_exporting() and _internals.may_change_objects()
 
 
 def _is_exporting() -> bool:
@@ -212,18 +309,26 @@ def _is_exporting() -> bool:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _eagerly(hooks: ModuleHooks, work: Callable[..., None], *arguments: Any) -> None:
     """The one way from a hook to the rest. Checkpointing runs modules again in the backward pass."""
-    with hooks.guard(FAILURE):
-        if not ModuleHooks.silent and _internals.backward_pass() < 0 and _internals.is_real_run():
-            with _internals.outside_modes(), torch.no_grad():
-                work(*arguments)
+    if not _internals.is_real_run():
+        return
+    if _internals.backward_pass() >= 0:
+        heard = hooks.awaits_pass and (
+            hooks.in_pass or (work is _enter and arguments[0].module is hooks.root)
+        )
+    else:
+        heard = hooks.may_begin_pass() if work is _enter else hooks.hears_this_thread()
+    if heard:
+        cost = SNAPSHOTS if hooks.armed and work is not _enter else CHECKS
+        with hooks.monitor.guarded(cost), _internals.outside_modes(), torch.no_grad():
+            work(*arguments)
 
 
 def _enter(entry: _Entry, args: Any, kwargs: Any) -> None:
     hooks, module = entry.hooks, entry.module
-    if any(isinstance(value, torch.fx.Proxy) for value in (*args, *kwargs.values())):
+    if hooks.in_pass or any(isinstance(value, torch.fx.Proxy) for value in (*args, *kwargs.values())):
         return
     hooks.listener.pass_begins()
-    call = HeldCall(entry.path, args, dict(kwargs), module.training or hooks.root.training, hooks.device_type)
+    call = HeldCall(entry.path, args, kwargs, module.training or hooks.root.training, hooks.device_type)
     call.note_state(hooks.devices)
     hooks.calls, hooks.in_pass = (call, *hooks.calls[:-1]), module is hooks.root
 
@@ -236,19 +341,21 @@ def _leave(hooks: ModuleHooks, output: Any) -> None:
         hooks.listener.pass_ends(list(all_tensors(output)), training=hooks.root.training)
 
 
-def _show_all(tap: _Tap, args: Any, output: Any, mask: Any) -> None:
+def _show_all(tap: _Tap, args: Any, output: Any) -> None:
     if args and isinstance(args[0], torch.Tensor):
         tap.hooks.listener.input(tap.path, args[0])
-    for position, (name, tensor) in enumerate(named_outputs(output)):
+    mask = tap.masks().of(args)
+    for position, (name, tensor) in enumerate(tap.outputs(output)):
         _show(tap, tensor, position, mask, name)
 
 
 def _show(tap: _Tap, tensor: Any, position: int, mask: Any, name: str) -> None:
     hooks = tap.hooks
-    with hooks.guard(UNREADABLE, tap.path):
+    with hooks.monitor.notes.guard(UNREADABLE, tap.path):
         training = tap.module.training or hooks.root.training
-        visible = tap.masks.visible(mask, tensor) if tap.masks else None
-        hooks.listener.output(tap.path, position, tensor, visible, name, training=training)
+        visible = (tap.own_masks or hooks.carried).visible(mask, tensor)
+        if hooks.armed:
+            hooks.listener.output(tap.path, position, tensor, visible, name, training=training)
 
 
 def _observe(tensor: Any, number: Any, position: int, mask: Any, name: str) -> None:
@@ -259,7 +366,7 @@ def _observe(tensor: Any, number: Any, position: int, mask: Any, name: str) -> N
 
 _numbers = itertools.count()
 _taps: weakref.WeakValueDictionary[int, _Tap] = weakref.WeakValueDictionary()
-for _hook in (_Tap, _MaskTaker, _Entry, _Exit):
+for _hook in (_Tap, _Arguments, _Entry, _Exit):
     _internals.compile_only_inline(_hook.__call__)
 
 _library = torch.library.Library("tb_layerview", "DEF")

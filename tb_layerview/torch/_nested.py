@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from tb_layerview._core import paths
+from tb_layerview.torch import _internals
 
 MOST_OUTPUTS = 8
 
@@ -43,21 +44,38 @@ def outputs_in(output: Any) -> list[Any]:
     return [tensor for _, tensor in named_outputs(output)]
 
 
-def named_outputs(output: Any, name: str = "") -> list[tuple[str, Any]]:
-    """The first few dense tensors of what a module returns, with any names. torch.compile traces this."""
+def entries_of(args: Any, kwargs: Mapping[str, Any]) -> list[tuple[Any, int]]:
+    """The tensors in the dictionaries that a module is given, with their versions."""
+    tables = [each for each in (*args, *kwargs.values()) if isinstance(each, Mapping)]
+    return [(x, _version(x)) for table in tables for x in table.values() if isinstance(x, torch.Tensor)]
+
+
+def _version(tensor: Any) -> int:
+    return 0 if torch.compiler.is_compiling() else _internals.version(tensor)
+
+
+def named_outputs(
+    output: Any, name: str = "", given: Sequence[tuple[Any, int]] = ()
+) -> list[tuple[str, Any]]:
+    """The first few dense tensors of what a module returns, with any names. torch.compile traces this.
+
+    Of a dictionary, they are those that the module has added or changed: the others were `given` to it.
+    """
     if isinstance(output, torch.Tensor):
         return [(name, output)] if output.layout == torch.strided and not output.is_nested else []
     if isinstance(output, nn.utils.rnn.PackedSequence):
         return [(name, output.data)]
-    parts = []
-    if isinstance(output, dict):
-        parts = [(str(key), part) for key, part in output.items()]
+    parts: list[tuple[str, Any]] = []
+    if isinstance(output, Mapping):
+        for key, part in output.items():
+            if not any(part is x and _version(x) == version for x, version in given):
+                parts.append((str(key), part))
     elif isinstance(output, (tuple, list)):
         fields = getattr(type(output), "_fields", None)
         parts = [(fields[i] if fields else name and str(i), part) for i, part in enumerate(output)]
     found = []
     for key, part in parts[:MOST_OUTPUTS]:
-        found += named_outputs(part, f"{name}_{key}" if name else key)
+        found += named_outputs(part, f"{name}_{key}" if name else key, given)
     return found[:MOST_OUTPUTS]
 
 

@@ -16,6 +16,7 @@ from tb_layerview.torch import _internals
 
 _SMALL = 2**17
 _STRETCH = 2**20
+_TINY = 1e-15
 
 
 def norms(gradients: Sequence[Any]) -> Any:
@@ -37,12 +38,15 @@ def norms(gradients: Sequence[Any]) -> Any:
 def on_host(
     vector: Any, gradients: Sequence[Any], fetch: Callable[[Any], NDArray[Any]] = ADAPTER.to_numpy
 ) -> NDArray[np.float64]:
-    """`vector` starts with the norms of `gradients`, where finite values may have overflowed as squares."""
+    """`vector` starts with the norms of `gradients`, whose squares may have left the range of their type."""
     found = fetch(vector).astype(np.float64)
-    for i in np.flatnonzero(np.isinf(found[: len(gradients)])).tolist():
+    own = found[: len(gradients)]
+    # On a device a plain zero is taken as it is, since a second look at an idle layer would cost every step.
+    tiny = (own < _TINY) & ((own > 0) | vector.is_cpu)
+    for i in np.flatnonzero(np.isinf(own) | tiny).tolist():
         tensor = _plain(gradients[i])
-        top = tensor.abs().max()
-        found[i] = float(top) * float((tensor / top).float().norm()) if top.isfinite() else math.inf
+        top = float(tensor.abs().max()) if tensor.numel() else 0.0
+        found[i] = top * float((tensor.double() / top).norm()) if 0 < top < math.inf else top
     return found
 
 

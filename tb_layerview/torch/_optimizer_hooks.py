@@ -1,36 +1,38 @@
-"""Tells a listener of each update of an optimizer, including those that loss scaling skips."""
+"""Tells a listener of each update of its weights, by whichever optimizer, and of those that are skipped."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import torch
 
+from tb_layerview._core import patches
 from tb_layerview._core.errors import ArgumentTypeError
-from tb_layerview.torch import _internals
+from tb_layerview._core.patches import Function
+from tb_layerview.torch import _internals, _patches
+from tb_layerview.torch._patches import Arguments
 
 
 class Listener(Protocol):
     """It guards against its own faults."""
 
-    def before_update(self, optimizer: Any) -> None:
-        """The gradients are in place, and `optimizer` is about to apply them."""
+    def follows(self, optimizer: Any) -> bool: ...
+
+    def before_update(self, outer: Any, inner: Any, scale: float | None) -> None:
+        """The gradients are in place, multiplied by `scale`. That is None for an update that is skipped.
+
+        `inner` is about to apply them, and `outer` is the same optimizer or one that wraps it.
+        """
 
     def after_update(self) -> None: ...
 
-    def skipped(self) -> None: ...
+    def unscaled(self, optimizer: Any) -> None: ...
 
 
-def unwrap(optimizer: Any, scaler: Any) -> tuple[list[Any], Any]:
-    """The optimizers that take hooks, from a wrapper such as Accelerate's inwards, and an enabled scaler."""
-    chain, level = list[Any](), optimizer
-    while level is not None and not any(level is each for each in chain):
-        chain.append(level)
-        scaler = scaler or _scaler_of(level)
-        level = _inner(level)
-    hooked = [x for x in chain if isinstance(x, torch.optim.Optimizer) and _internals.takes_step_hooks(x)]
-    if chain and not hooked and not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "step")):
+def check(optimizer: Any, scaler: Any) -> None:
+    if optimizer is not None and not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "step")):
         raise ArgumentTypeError(
             "optimizer must be a torch.optim.Optimizer, a wrapper around one, or None, not "
             f"{type(optimizer).__name__}."
@@ -39,73 +41,74 @@ def unwrap(optimizer: Any, scaler: Any) -> tuple[list[Any], Any]:
         raise ArgumentTypeError(
             f"scaler must be a torch.amp.GradScaler or None, not {type(scaler).__name__}."
         )
-    return hooked, scaler if scaler is not None and scaler.is_enabled() else None
 
 
-def _inner(wrapper: Any) -> Any:
-    """Wrappers agree on no name for it. One that holds several stands for them all."""
-    held = {
-        id(x): x for x in getattr(wrapper, "__dict__", {}).values() if isinstance(x, torch.optim.Optimizer)
-    }
-    named = getattr(wrapper, "optimizer", None)
-    return named if hasattr(named, "param_groups") else held.popitem()[1] if len(held) == 1 else None
+def chain_of(optimizer: Any) -> list[Any]:
+    """Those that are heard, from a wrapper such as Accelerate's inwards. One around several is for all."""
+    chain = [optimizer]
+    while len(inner := _inside(chain[-1])) == 1 and not any(inner[0] is each for each in chain):
+        chain += inner
+    return [each for each in chain if _internals.takes_step_hooks(each)] or [optimizer]
 
 
-def _scaler_of(wrapper: Any) -> Any:
-    scaler = getattr(wrapper, "scaler", None)
-    return scaler if isinstance(scaler, torch.amp.GradScaler) else None
+def _inside(wrapper: Any) -> list[Any]:
+    """Wrappers agree on no name for what they wrap."""
+    if hasattr(named := getattr(wrapper, "optimizer", None), "param_groups"):
+        return [named]
+    held = list(getattr(wrapper, "__dict__", {}).values())
+    for value in [each for each in held if type(each) in (list, tuple, dict) and len(each) < 100]:
+        held += value.values() if isinstance(value, Mapping) else value
+    return list(
+        {id(x): x for x in held if isinstance(x, torch.optim.Optimizer) and x is not wrapper}.values()
+    )
 
 
-def loss_scale(optimizer: Any) -> float | None:
-    """What the gradients are still multiplied by; None if the update is skipped.
-
-    A fused optimizer is called in either case, and unscales the gradients itself.
-    """
-    scale = getattr(optimizer, "grad_scale", None)
-    return None if getattr(optimizer, "found_inf", False) else 1.0 if scale is None else float(scale)
+def _wraps(outer: Any, optimizer: Any, depth: int = 4) -> bool:
+    return depth > 0 and any(x is optimizer or _wraps(x, optimizer, depth - 1) for x in _inside(outer))
 
 
 class OptimizerHooks:
     """An update begins in the innermost optimizer, and ends with the outermost one that is running."""
 
-    def __init__(self, chain: list[Any], scaler: Any, listener: Listener) -> None:
-        self.chain = chain
-        self.updates = 0
-        self.listener = listener
-        self._begun = False
-        self._running: set[int] = set()
-        self._scaler = scaler
-        # torch.compile leaves them alone if the optimizer's step is compiled.
-        before, after = torch.compiler.disable(self._before), torch.compiler.disable(self._after)
-        self._handles = [each.register_step_pre_hook(before) for each in chain]
-        self._handles += [each.register_step_post_hook(after) for each in chain]
-        if scaler is not None:
-            _ScalerStep.of(scaler).hooks.append(self)
+    def __init__(self, given: Any, listener: Listener) -> None:
+        self.has_fresh_gradients = False
+        """Set after a backward pass. An update that raised has then been given up."""
+        self._listener = listener
+        self._outer: Any = None
+        self._begun, self._updates = False, 0
+        self.removal = stack = contextlib.ExitStack()
+        stack.enter_context(_patches.optimizers(self))
+        stack.enter_context(_patches.around(torch.amp.GradScaler, "step", self._scaler_step))
+        stack.enter_context(_patches.around(torch.amp.GradScaler, "unscale_", self._unscale))
+        if not _internals.takes_step_hooks(given):
 
-    def remove(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
-        if self._scaler is not None:
-            _ScalerStep.of(self._scaler).leave(self)
-            self._scaler = None
+            def step(call: Function, *args: Any, **kwargs: Any) -> Any:
+                args, kwargs = self.before_step(given, ((given, *args), kwargs))
+                result = call(*args[1:], **kwargs)
+                self.after_step(given)
+                return result
 
-    def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if optimizer is not self.chain[-1]:
-            self._running.add(id(optimizer))
-            return None
-        if self._begun and self._running:
-            return None  # A wrapper calls it again within one update.
+            stack.enter_context(patches.around_method(given, "step", step))
+
+    def before_step(self, optimizer: Any, arguments: Arguments) -> Arguments:
+        # Where a subclass calls its parent's step, the hooks run twice.
+        again = optimizer is self._outer and not self.has_fresh_gradients
+        if not again and not (self._outer is not None and _wraps(self._outer, optimizer)):
+            if not self._listener.follows(optimizer):
+                return arguments
+            self._outer, self._begun, self.has_fresh_gradients = optimizer, False, False
+        if self._begun or optimizer is not chain_of(optimizer)[-1]:
+            return arguments
+        args, kwargs = arguments
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        self._begun = False
         if not callable(closure):
-            self._begin()
-            return None
+            self._begin(optimizer)
+            return arguments
 
         def watched() -> Any:
             # The gradients exist only once the closure has run. L-BFGS runs it several times.
             loss = closure()
-            if not self._begun:
-                self._begin()
+            self._begin(optimizer)
             return loss
 
         return (
@@ -114,48 +117,34 @@ class OptimizerHooks:
             else (args, kwargs | {"closure": watched})
         )
 
-    def _begin(self) -> None:
-        self._begun = True
-        self.listener.before_update(self.chain[-1])
+    def after_step(self, optimizer: Any) -> None:
+        if optimizer is self._outer:
+            begun, self._outer, self._begun = self._begun, None, False
+            if begun:
+                self._updates += 1
+                self._listener.after_update()
 
-    def _after(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._running.discard(id(optimizer))
-        # Where a subclass calls its parent's step, the hooks run twice.
-        if self._begun and not self._running:
-            self._begun = False
-            self.updates += 1
-            self.listener.after_update()
+    def _begin(self, inner: Any) -> None:
+        """A fused optimizer is called for an update that is skipped too, and unscales by itself."""
+        if not self._begun and self._outer is not None:
+            self._begun, scale = True, getattr(inner, "grad_scale", None)
+            skipped = _internals.is_real_run() and getattr(inner, "found_inf", False)
+            self._listener.before_update(
+                self._outer, inner, None if skipped else 1.0 if scale is None else scale
+            )
 
+    def _scaler_step(self, call: Function, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        """It does not call the optimizer when it skips an update."""
+        updates, result = self._updates, call(scaler, optimizer, *args, **kwargs)
+        if updates == self._updates and scaler.is_enabled():
+            chain = chain_of(optimizer)
+            if self._listener.follows(chain[0]):
+                self._listener.before_update(chain[0], chain[-1], None)
+                self._listener.after_update()
+        return result
 
-class _ScalerStep:
-    """Takes the place of `scaler.step`, which does not call the optimizer when it skips an update."""
-
-    def __init__(self, scaler: Any) -> None:
-        self.hooks: list[OptimizerHooks] = []
-        self._scaler = scaler
-        self._replaced = vars(scaler).get("step")
-        self._step: Callable[..., Any] = scaler.step
-
-    @classmethod
-    def of(cls, scaler: Any) -> _ScalerStep:
-        if "_layerview" not in vars(scaler):
-            scaler._layerview = cls(scaler)
-            scaler.step = torch.compiler.disable(scaler._layerview.step)
-        found: _ScalerStep = scaler._layerview
-        return found
-
-    def leave(self, hooks: OptimizerHooks) -> None:
-        self.hooks.remove(hooks)
-        if not self.hooks:
-            del self._scaler._layerview, self._scaler.step
-            if self._replaced is not None:
-                self._scaler.step = self._replaced
-
-    def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        levels = [optimizer, inner := _inner(optimizer), _inner(inner)]
-        before = [(each, each.updates) for each in self.hooks if any(x is each.chain[-1] for x in levels)]
-        result = self._step(optimizer, *args, **kwargs)
-        for hooks, updates in before:
-            if hooks.updates == updates:
-                hooks.listener.skipped()
+    def _unscale(self, call: Function, scaler: Any, optimizer: Any) -> Any:
+        result = call(scaler, optimizer)
+        if scaler.is_enabled() and self._listener.follows(outer := chain_of(optimizer)[0]):
+            self._listener.unscaled(outer)
         return result

@@ -18,7 +18,7 @@ from tb_layerview._training.model_tree import ModelTree
 from tb_layerview._training.step_report import Origin, SecondLook
 from tb_layerview.torch import _internals, _sharding
 from tb_layerview.torch._held_calls import HeldCall, RandomState
-from tb_layerview.torch._module_hooks import ModuleHooks
+from tb_layerview.torch._module_hooks import silence
 from tb_layerview.torch._nested import all_tensors, copied
 from tb_layerview.torch._origins import Origins, Taint, WouldWaitError, is_sound, rows_of
 
@@ -111,7 +111,9 @@ def _could_spoil(optimizer: Any, weight: Any) -> bool:
     group = next((g for g in optimizer.param_groups if any(p is weight for p in g["params"])), None)
     if group is None:
         return False
-    state = all_tensors([optimizer.state.get(weight), torch.as_tensor(group.get("lr") or 0.0)])
+    state = all_tensors(
+        [getattr(optimizer, "state", {}).get(weight), torch.as_tensor(group.get("lr") or 0.0)]
+    )
     narrow = weight.dtype == torch.float16 or group.get("eps") == 0
     return narrow or not weight.isnan().any() or not all(map(is_sound, state))
 
@@ -122,8 +124,7 @@ def _without_a_trace(model: Any) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         devices = list({tensor.device for tensor in (*model.parameters(), *model.buffers())})
         stack.callback(RandomState(devices).restore)
-        stack.callback(setattr, ModuleHooks, "silent", False)
-        ModuleHooks.silent = True
+        stack.enter_context(silence())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autograd.set_detect_anomaly(False))

@@ -16,10 +16,22 @@ FLATTENED = "FullyShardedDataParallel flattens the parameters. Shard the model w
 
 def unwrap(model: Any) -> tuple[Any, tuple[str, ...]]:
     """The user's own module, so that paths are as in one process, and the names that wrappers add."""
-    model = _internals.uncompiled(model)
-    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
-        return _internals.uncompiled(model.module), ("_orig_mod", "module")
-    return model, ("_orig_mod",)
+    fabrics = (sys.modules.get(f"{name}.wrappers") for name in ("lightning.fabric", "lightning_fabric"))
+    wrappers = (
+        torch.nn.parallel.DistributedDataParallel,
+        torch.nn.DataParallel,
+        *(module._FabricModule for module in fabrics if module),
+    )
+    model, names = _internals.uncompiled(model), ["_orig_mod"]
+    while isinstance(model, wrappers):
+        model, names = _internals.uncompiled(model.module), [*names, "module", "_forward_module"]
+    return model, tuple(names)
+
+
+def reduces_in_backward(model: Any) -> bool:
+    """Whether the workers' gradients are combined by the time that a backward pass ends."""
+    replicated = (isinstance(each, torch.nn.parallel.DistributedDataParallel) for each in model.modules())
+    return any(replicated) or gathers_weights(model)
 
 
 def is_flattened(model: Any) -> bool:

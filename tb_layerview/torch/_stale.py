@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,7 +46,7 @@ class Staleness:
         self._followed, self._suspected = len(self._probes), False
 
     def around_backward(self, tensors: Any) -> None:
-        """As `BACKWARD` calls it."""
+        """As `_patches.backward` calls it."""
         for path, probe in list(self._probes.items()):
             changed = probe.is_there() and _internals.version(probe.weight.grad) != probe.version
             if not probe.is_there() or (changed and tensors is not None):
@@ -56,12 +56,11 @@ class Staleness:
         if self._probes and tensors is not None:
             self._confirm()
 
-    def before_update(self, step: int) -> list[StaleGradients]:
-        stale = [
-            paths.parent(path) for path, probe in self._probes.items() if probe.added_to and probe.is_there()
-        ]
+    def before_update(self, updated: Container[str]) -> list[StaleGradients]:
+        probes = {path: probe for path, probe in self._probes.items() if path in updated}
+        stale = [paths.parent(path) for path, probe in probes.items() if probe.added_to and probe.is_there()]
         where = paths.common(stale) if stale and len(stale) < self._followed else ""
-        return [StaleGradients(step, where or None)] if stale else []
+        return [StaleGradients(0, where or None)] if stale else []
 
     def _confirm(self) -> None:
         """Zeroing through `.data` leaves no sign but the values. They are read ever more rarely."""

@@ -7,19 +7,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tb_layerview._core.guard import attempt
 from tb_layerview._core.kinds import KINDS, check_kinds
 from tb_layerview._core.paths import PathFilter
-from tb_layerview._events.storage import Location, locate
+from tb_layerview._events.storage import Location
 from tb_layerview._health.finding import Finding
-from tb_layerview._media.stock_scalars import mirror_scalars
 from tb_layerview._recorder import active
-from tb_layerview._session import arguments, frequency, resuming, workers
-from tb_layerview._session.found_settings import shareable
-from tb_layerview._session.live import Reaction
-from tb_layerview._session.schedule import Schedule
-from tb_layerview._session.session import Session
-from tb_layerview._writing.segment import check_writable
+from tb_layerview._recorder.opening import open_run
+from tb_layerview._session import resuming
+from tb_layerview._session.options import RunOptions
 from tb_layerview.torch._trainer_run import TrainerRun
 
 
@@ -60,12 +55,12 @@ class TrainerCallback:
             on_finding: A function that is called with each new `Finding`, once, on the training thread.
             stop_on: "error" or "warning": a finding that severe ends training.
         """
-        self._log_dir = None if log_dir is None else locate(log_dir)
-        self._frequency = frequency.parse(histogram_freq, epochs=True)
+        shared = histogram_freq, overhead, config, resume, on_finding, stop_on
+        self._options = RunOptions.of("." if log_dir is None else log_dir, *shared, epochs=True)
+        self._log_dir = None if log_dir is None else self._options.log_dir
+        self._resume = self._options.request.resume
         self._kinds, self._selection = check_kinds(kinds), PathFilter.of(include, exclude)
-        self._overhead, self._config = arguments.check_overhead(overhead), arguments.check_config(config)
-        self._resume = resuming.Request.of(resume, None).resume
-        self._reaction, self._stopped = Reaction.of(on_finding, stop_on), False
+        self._stopped = False
         self._run: TrainerRun | None = None
         self._recorded: Recorded | None = None
 
@@ -81,7 +76,7 @@ class TrainerCallback:
     def _decide_to_stop(self) -> bool:
         """At the end of each step, on every worker."""
         if self._run:
-            self._stopped = self._run.session.live.should_stop(self._run.session.step)
+            self._stopped = self._run.session.should_stop()
         return self._stopped
 
     def _open(
@@ -92,29 +87,20 @@ class TrainerCallback:
         *,
         trains: bool,
         earlier: Recorded | None,
+        again: bool = False,
         is_running: Callable[[], bool] = lambda: True,
     ) -> TrainerRun:
-        """`step` is the trainer's, and `earlier` the run that this call is known to belong to."""
+        """`step` is the trainer's, and `earlier` the run that this call is known to belong to.
+
+        A training that starts `again`, as with a smaller batch, stays in that run in any case.
+        """
         self._close()
-        if workers.is_chief():
-            check_writable(log_dir)
-        if earlier and earlier.log_dir == log_dir and (self._resume != "never" or not trains):
+        request, recorded = resuming.Request(self._resume, step if self._resume == "always" else None), None
+        if earlier and earlier.log_dir == log_dir and (self._resume != "never" or not trains or again):
             request, recorded = resuming.Request("auto", None), (earlier.run, step)
-        else:
-            request, recorded = (
-                resuming.Request(self._resume, step if self._resume == "always" else None),
-                None,
-            )
-        start = resuming.decide(log_dir, request, resuming.Evidence(recorded, step=step))
-        config: dict[str, Any] = {}
-        if trains or not start.continues:
-            with attempt():  # The run is worth more than its settings.
-                config = shareable(settings())
-            config |= self._config
-        start = replace(start, supersedes=trains, assumed=False)
-        session = Session(log_dir, start, Schedule(self._frequency, self._overhead), config, self._reaction)
+        options = replace(self._options, log_dir=log_dir, request=request)
+        session = open_run(options, resuming.Evidence(recorded, step=step), settings, trains=trains)
         self._stopped &= not trains
-        mirror_scalars(session)
         active.push(session, is_running)
         self._run = TrainerRun(session, self._kinds, self._selection)
         return self._run
@@ -124,7 +110,4 @@ class TrainerCallback:
         if run:
             session = run.session
             self._recorded = Recorded(session.log_dir, session.start.segment.run, session.step)
-            try:
-                session.close()
-            finally:
-                active.remove(session)
+            session.close()

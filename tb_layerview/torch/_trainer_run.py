@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import glob
+import math
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,21 +12,27 @@ from typing import Any
 
 import torch
 
-from tb_layerview._core import marks, overrides, paths
-from tb_layerview._core.guard import attempt
-from tb_layerview._core.kinds import TABLE
+from tb_layerview._core import marks, patches, paths
+from tb_layerview._core.errors import ArgumentError, ArgumentTypeError
+from tb_layerview._core.kinds import KINDS, TABLE
 from tb_layerview._core.paths import PathFilter
 from tb_layerview._core.scalar_roles import LOSS
+from tb_layerview._core.series import ScalarKey
+from tb_layerview._runs.log import RunLog
 from tb_layerview._session import arguments
 from tb_layerview._session.budget import CHECKS, WAITING
 from tb_layerview._session.session import Session
 from tb_layerview._training.model_tree import ModelTree
+from tb_layerview._training.step import Upcoming
+from tb_layerview._training.step_monitor import FAILURE
 from tb_layerview.torch import _sharding
 from tb_layerview.torch._modules import Modules
 from tb_layerview.torch._training_watcher import TrainingWatcher
-from tb_layerview.torch._watcher import Watcher
-from tb_layerview.torch._watching import attach, without_optimizer
+from tb_layerview.torch._watching import attach, watchers_of
 
+_PART_OF_AN_EPOCH = (
+    "The epoch in which the run was resumed has no mean loss, since that of its earlier steps is not at hand."
+)
 _SILENT_STEPS = 3
 """After this many without an update in sight, the trainer is taken to update in a way of its own."""
 
@@ -34,42 +41,49 @@ class TrainerRun:
     def __init__(self, session: Session, kinds: frozenset[str], selection: PathFilter) -> None:
         self.session = session
         self._kinds, self._selection = kinds, selection
-        self._watchers: list[Watcher] = []
+        self.is_own: Callable[[], bool] = lambda: True
+        """False while the trainer runs for someone else, such as a search for the rate."""
+        self._watchers, self._stepping = watchers_of(session), False
+        self._watchers.are_heard = lambda: self._stepping and self.is_own()
         self._model: Any = None
+        self._scaled = False
         self._epoch: int | None = None
         self._epoch_start = session.step
         self._epoch_length = 0
         """In steps, of the epoch before."""
         self._loss_sum: Any = 0.0
         self._loss_weight = 0.0
+        self._steps_before: int | None = None
+        """Of the epoch, when training began; None until its first step."""
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
         session = self.session
-        with session.schedule.budget.spending(CHECKS), session.guard("Cannot record a step"), torch.no_grad():
+        with session.schedule.budget.spending(CHECKS), session.guard(FAILURE), torch.no_grad():
             yield
 
-    def override(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
-        """Until the run ends, `function` takes the place of one object's method."""
-        self.session.before_close.append(overrides.place(owner, name, function))
+    def around(self, target: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Until the run ends, each call of one object's method is `wrapper(method, ...)`."""
+        (stack := contextlib.ExitStack()).enter_context(patches.around_method(target, name, wrapper))
+        self.session.before_close.append(stack.close)
 
-    def before(self, owner: Any, name: str, work: Callable[[], None]) -> None:
+    def before(self, target: Any, name: str, work: Callable[[], None]) -> None:
         """Has `work` done before each call of one object's method."""
-        method = getattr(owner, name)
 
-        def after_work(*args: Any, **kwargs: Any) -> Any:
-            with self.guarded():
-                work()
+        def after_work(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if self.is_own():
+                with self.guarded():
+                    work()
             return method(*args, **kwargs)
 
-        self.override(owner, name, after_work)
+        self.around(target, name, after_work)
 
     def watch(self, model: Any, optimizers: Sequence[Any], scaler: Any) -> None:
         """Of several optimizers, each is watched with the part of the model that holds its weights."""
-        self._model = model
+        self._model, self._scaled = model, isinstance(scaler, torch.amp.GradScaler)
         with self.session.guard("Cannot watch the model"):
             if len(optimizers) == 1:
-                self._attach(model, optimizers[0], scaler, self._kinds, self._selection)
+                self._attach(model, optimizers[0], self._kinds, self._selection)
                 return
             tree = ModelTree.of(_sharding.unwrap(model)[0], Modules(), "", self._selection)
             for message in tree.unmatched:
@@ -80,7 +94,7 @@ class TrainerRun:
                 exclude = (*self._selection.exclude, *inside)
                 selection = replace(self._selection, exclude=exclude, root=home, warns=False)
                 kinds = frozenset(k for k in self._kinds if optimizer or not TABLE[k].needs_optimizer)
-                self._attach(tree.all_layers[home], optimizer, scaler, kinds, selection)
+                self._attach(tree.all_layers[home], optimizer, kinds, selection)
 
     def begin_epoch(self, epoch: int) -> None:
         if epoch != self._epoch:
@@ -88,24 +102,32 @@ class TrainerRun:
             self._epoch_length, self._epoch_start = self.session.step - self._epoch_start, self.session.step
             self.session.writer.mark(marks.EpochStart(self.session.step, epoch))
 
-    def begin_step(self, batch: int | None, *, ends_epoch: bool, last: bool) -> None:
-        """`batch` is the step's place in its epoch. An epoch of unknown length is taken to be as the last."""
+    def begin_step(self, batch: int | None, steps: int, *, ends_epoch: bool, last: bool) -> None:
+        """`batch` is its place in the epoch, after so many `steps`. An unknown length is the last epoch's."""
+        number, self._stepping = self.session.step + 1, True
         if batch is None:
-            ends_epoch = self.session.step + 1 - self._epoch_start == self._epoch_length
-        for watcher in self._watchers:
-            watcher.expect(self._epoch, batch, ends_epoch=ends_epoch, last=last)
+            ends_epoch = number - self._epoch_start == self._epoch_length
+        if self._steps_before is None:
+            self._steps_before = steps
+        known = Upcoming(number, epoch=self._epoch, batch=batch, ends_epoch=ends_epoch, last=last)
+        self._watchers.expected = known
+        for watcher in self._watchers.all:
+            watcher.plan()
 
-    def end_step(self, step: int) -> None:
+    def end_batch(self, step: int | None) -> None:
+        """`step` is None while the batches accumulate."""
+        self._stepping = False
+        if step is None:
+            return
         self.session.step = step
-        training = [each for each in self._watchers if isinstance(each, TrainingWatcher)]
-        silent = training and not any(each.has_updated for each in training)
-        if silent and step - self.session.start.step == _SILENT_STEPS:
-            while self._watchers:
-                self._watchers.pop().remove()
-            kinds = without_optimizer(
-                self.session, self._kinds, "the trainer does not call its optimizer.", ""
-            )
-            self._attach(self._model, None, None, kinds, self._selection)
+        updated = [
+            each.updater.has_updated for each in self._watchers.all if isinstance(each, TrainingWatcher)
+        ]
+        if updated and not any(updated) and step - self.session.start.step == _SILENT_STEPS:
+            self._watchers.remove()
+            lost = [kind for kind in KINDS if kind in self._kinds and TABLE[kind].needs_optimizer]
+            self.session.notes.missing(lost, "the trainer does not call its optimizer.")
+            self._attach(self._model, None, self._kinds.difference(lost), self._selection)
 
     def mean_over_workers(self, loss: Any) -> Any:
         """For the first worker. The others, and one that records alone, get their own."""
@@ -119,36 +141,47 @@ class TrainerRun:
     def log_loss(self, loss: Any, weight: float = 1.0) -> None:
         """The step's own. The epoch's is their mean."""
         self.log({LOSS: loss})
+        self.session.steps.catch_up()
+        if self._steps_before:
+            self._add_earlier_losses(self._steps_before, weight)
         self._loss_sum, self._loss_weight = self._loss_sum + loss * weight, self._loss_weight + weight
 
     def log(self, values: Mapping[str, Any], split: str = "train", view: str = "batch") -> None:
         """What is not a number is left out, with one warning."""
         held: dict[str, Any] = {}
         for name, value in values.items():
-            with attempt() as outcome:
-                held |= arguments.hold_scalars({name: value})
-            if outcome.error and value is not None:
+            try:
+                held |= {} if value is None else arguments.hold_scalars({name: value})
+            except (ArgumentError, ArgumentTypeError):
                 self.session.notes.warn(f"The logged value {name!r} is not recorded: it is not a number.")
         self.session.scalars.add_users(held, self.session.step, split, view)
 
     def end_epoch(self, values: Mapping[str, Any]) -> None:
-        mean = {LOSS: self._loss_sum / self._loss_weight} if self._loss_weight else {}
+        mean = {LOSS: self._loss_sum / self._loss_weight} if 0 < self._loss_weight < math.inf else {}
         self.log({**mean, **values}, view="epoch")
         if self._epoch is not None:
             self.session.writer.mark(marks.EpochEnd(self.session.step, self._epoch))
-            for watcher in self._watchers:
+            for watcher in self._watchers.all:
                 watcher.end_epoch(self._epoch, last=False)
 
     def end_training(self) -> None:
         """Takes the last weights, before the trainer puts the best or the averaged ones in their place."""
-        for watcher in self._watchers:
+        for watcher in self._watchers.all:
             watcher.end_epoch(self._epoch or 0, last=True)
 
-    def _attach(
-        self, model: Any, optimizer: Any, scaler: Any, kinds: frozenset[str], selection: PathFilter
-    ) -> None:
-        scaler = scaler if isinstance(scaler, torch.amp.GradScaler) else None
-        self._watchers.append(attach(self.session, model, optimizer, scaler, kinds, selection))
+    def _add_earlier_losses(self, count: int, weight: float) -> None:
+        """After a resume in mid-epoch, its mean needs the steps that the log already has."""
+        self._steps_before, last = 0, self.session.start.step
+        earlier = RunLog("", self.session.earlier).scalars(ScalarKey(LOSS, "train", "batch"))
+        losses = earlier.values[(last - count < earlier.steps) & (earlier.steps <= last)]
+        if len(losses) == count:
+            self._loss_sum, self._loss_weight = float(losses.sum()) * weight, count * weight
+        else:
+            self._loss_weight = math.inf
+            self.session.notes.add(_PART_OF_AN_EPOCH)
+
+    def _attach(self, model: Any, optimizer: Any, kinds: frozenset[str], selection: PathFilter) -> None:
+        attach(self.session, model, optimizer, kinds, selection, scaled=self._scaled)
 
 
 def _home_of(optimizer: Any, tree: ModelTree) -> str:

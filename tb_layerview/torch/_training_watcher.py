@@ -1,204 +1,294 @@
-"""Listens to a model's optimizer too, and reports each step to the engine."""
+"""Follows whichever optimizer steps a model's weights, and reports each update to the engine."""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
 
 from tb_layerview._core.kinds import ACTIVATIONS, GRADIENTS
 from tb_layerview._core.observations import Observation
+from tb_layerview._core.patches import Function
 from tb_layerview._measuring.torch_adapter import is_capturing
+from tb_layerview._session.steps import Phase
 from tb_layerview._training.model_tree import ModelTree
-from tb_layerview._training.step_counter import StepCounter, Updater
+from tb_layerview._training.step import Step
+from tb_layerview._training.step_counter import Updater
+from tb_layerview._training.step_monitor import FAILURE, StepMonitor
 from tb_layerview._training.step_report import Rate, StepReport
-from tb_layerview.torch import _internals, _norms, _sharding
-from tb_layerview.torch._gradients import Gradients
-from tb_layerview.torch._held_calls import HeldCall
+from tb_layerview.torch import _internals, _norms, _patches, _sharding
+from tb_layerview.torch._gradients import After, Gradients, present
+from tb_layerview.torch._holdings import Holding, Holdings
 from tb_layerview.torch._inspector import examples_in, settings_of
 from tb_layerview.torch._modes import Modes
-from tb_layerview.torch._optimizer_hooks import OptimizerHooks, loss_scale
-from tb_layerview.torch._passes import Passes
+from tb_layerview.torch._optimizer_hooks import OptimizerHooks, chain_of
 from tb_layerview.torch._second_look import second_look
 from tb_layerview.torch._stale import Staleness
-from tb_layerview.torch._watcher import Watcher, itself
+from tb_layerview.torch._watcher import Watcher, Watchers, itself
 
 _NO_PASS = (
     "no module was called with gradients on. If the model was compiled and run before watch, call "
     "torch.compiler.reset() after watch."
 )
 _CAPTURED = "Updates that a CUDA graph replays are not recorded, since a replay runs no hooks."
+_MOST_OPTIMIZERS = 8
+_TOO_MANY = f"Of the optimizers that update the model in one step, the first {_MOST_OPTIMIZERS} are recorded."
+
+
+class _Update(NamedTuple):
+    """One optimizer's part in the latest step."""
+
+    optimizer: Callable[[], Any]
+    """Gives None once it has been thrown away."""
+    weights: frozenset[int]
+    series: int
 
 
 class TrainingWatcher(Watcher):
-    """Of a model with an optimizer, whose updates end its steps."""
+    """It belongs to the model's parameters. The optimizer that it is given is only the first of them."""
 
-    def follow(self, chain: list[Any], scaler: Any) -> None:
-        """`chain` holds the optimizer, and those that it wraps."""
-        session, tree = self._session, self._monitor.tree
-        self._chain, self._has_activations = chain, False
-        self._updating = False
+    def __init__(
+        self,
+        run: Watchers,
+        monitor: StepMonitor,
+        walk: Callable[[], ModelTree],
+        optimizer: Any,
+        gradients: Gradients,
+        *,
+        scaled: bool,
+    ) -> None:
+        super().__init__(run, monitor, walk)
+        chain, self._gradients = chain_of(optimizer), gradients
+        self._given = [_weakly(each) for each in chain]
+        self._holdings = Holdings(lambda: monitor.tree, self._walk_again)
+        self._trained = self._holdings.of(chain[0])
+        """By the optimizer that made the latest step."""
+        self.updater = Updater(monitor.tree.root, self._trained.ids, self.remove)
+        run.counter.join(self.updater)
+        run.counter.series_of(self.updater, self.updater.weights)
+        self._latest: Step | None = None
+        self._updates: list[_Update] = []
+        self._described: list[Callable[[], Any]] = []
+        self._updating: Step | None = None
         """Passes within an update, such as those of a line search, belong to no step."""
-        for peer in list(self._peers):
-            if isinstance(peer, TrainingWatcher) and peer._watches(tree, chain):
-                peer.remove()
-        self._gradients = Gradients(chain[0], session.group, session.scalars.fetch_along)
-        self._counter = session.extension(StepCounter, lambda: StepCounter(session))
-        self._updater = Updater(
-            tree.root, frozenset(map(id, self._gradients.trained(tree).values())), self.remove
-        )
-        self._counter.join(self._updater)
-        self._removal.callback(self._counter.leave, self._updater)
-        self._removal.callback(OptimizerHooks(chain, scaler, self).remove)
-        if self._monitor.records(GRADIENTS):
-            self._removal.enter_context(_internals.CLIPPING.listening(self._before_clipping))
+        self._before_backward: dict[str, tuple[Any, int]] = {}
+        self._has_activations = False
         self._staleness, self._modes = Staleness(), Modes()
-        self._removal.enter_context(_internals.BACKWARD.listening(self._around_backward))
-        self._hooks.holds_output = scaler is not None or not self._monitor.records(GRADIENTS)
+        self._hooks.holds_output = scaled or GRADIENTS not in monitor.kinds
+        self._optimizers = OptimizerHooks(chain[0], self)
+        self._removal.callback(run.counter.leave, self.updater)
+        self._removal.enter_context(self._optimizers.removal)
+        self._removal.enter_context(_patches.backward(self._hooks.hears_this_thread, self._around_backward))
+        self._removal.enter_context(_patches.around(torch, "save", self._save))
+        if GRADIENTS in monitor.kinds:
+            self._removal.enter_context(_patches.clipping(self._before_clipping))
 
-    @property
-    def has_updated(self) -> bool:
-        return self._updater.has_updated
+    def plan(self, *, imminent: bool = False) -> None:
+        counter = self._run.counter
+        if self._updating:
+            return
+        if (number := counter.next_step(self.updater)) is None:
+            self._step, self._hooks.armed = None, False
+        else:
+            self._begin(number, counter.last_seen(self.updater), imminent=imminent)
 
     def pass_begins(self) -> None:
         if not self._updating:
             super().pass_begins()
+            if self.model.training:
+                self._run.counter.has_reached(Phase.FORWARD)
 
     def pass_ends(self, outputs: list[Any], *, training: bool) -> None:
-        self._passes.end_pass(outputs, self._gradients.trained(self._monitor.tree).values())
+        self._passes.end_pass(outputs, self._trained.weights.values())
 
     def input(self, path: str, tensor: Any) -> None:
-        if self._monitor.inspects and self._monitor.records(ACTIVATIONS):
-            with self._monitor.inspecting():
-                self._inspector.add_input(self._monitor.tree, path, tensor, self._hooks.calls)
+        if self._step and self._step.inspected and ACTIVATIONS in self.monitor.kinds:
+            with self.monitor.inspecting():
+                self._inspector.add_input(self.monitor.tree, path, tensor, self._hooks.calls)
 
-    def before_update(self, optimizer: Any) -> None:
+    def follows(self, optimizer: Any) -> bool:
+        """Of several watchers of one model, an optimizer has the one that knows it or its weights."""
+        with self.monitor.notes.guard(FAILURE):
+            if not self.is_heard() or self._was_given(optimizer):
+                return self.is_heard()
+            peers = [each for each in self._run.all if isinstance(each, TrainingWatcher) and each is not self]
+            ids = self._holdings.of(optimizer).ids
+            if ids and not any(peer._was_given(optimizer) for peer in peers):
+                return bool(ids & self.updater.weights) or not any(ids & p.updater.weights for p in peers)
+            if self._hooks.hears_this_thread():  # Its gradients went through this model, as a generator's do.
+                self._run.steps.phase = Phase.NOTHING
+        return False
+
+    def unscaled(self, optimizer: Any) -> None:
+        self._hooks.holds_output = True
+        self._note_gradients(After.UNSCALING, lambda: present(self._holdings.of(optimizer).weights))
+
+    def before_update(self, outer: Any, inner: Any, scale: Any) -> None:
+        self._updating = None
         with self._guarded():
             if _internals.is_real_run():
-                self._report(loss_scale(optimizer))
+                self._report(outer, inner, None if scale is None else float(scale))
             elif is_capturing():
-                self._notes.warn(_CAPTURED)
+                self.monitor.notes.warn(_CAPTURED)
 
     def after_update(self) -> None:
         with self._guarded():
-            updating, self._updating = self._updating, False
-            if updating and self._step is not None:
+            step, self._updating = self._updating, None
+            if step and not step.repeats:
                 self._hooks.take_calls()
-                self._counter.end_update(self._updater, self._step)
-                self._monitor.after_update(itself)
-                self._staleness.after_update(self._gradients.trained(self._monitor.tree))
-                for peer in self._peers:
-                    peer._plan()
-        self._session.live.deliver()
+                self._run.counter.end_update(self.updater, step.number)
+                self._staleness.after_update(self._trained.weights)
+            if step:
+                self.monitor.update_done(step, itself)
+            for peer in self._run.all:
+                peer.plan()
+        self._run.deliver_findings()
 
-    def skipped(self) -> None:
-        with self._guarded():
-            self._report(None)
-        self.after_update()
+    def _was_given(self, optimizer: Any) -> bool:
+        return any(each() is optimizer for each in self._given)
 
-    def _report(self, scale: float | None) -> None:
-        """`scale` is None for an update that loss scaling skips."""
-        monitor, (calls, output) = self._monitor, self._hooks.take_calls()
-        self._updating = False
-        if self._step != self._counter.next_step(self._updater):
-            self._plan()
-        self._updating = True
-        self._counter.begin_update(self._updater)
-        monitor.scalars.number = self._updater.number
-        if self._step is None:
+    def _report(self, outer: Any, inner: Any, scale: float | None) -> None:
+        monitor, counter, has_moved = self.monitor, self._run.counter, self._hooks.belong_to_this_thread()
+        if step := self._joined_by(outer, self._holdings.of(outer)):
+            if len(self._updates) >= _MOST_OPTIMIZERS:
+                monitor.notes.add(_TOO_MANY, monitor.tree.root or None)
+                return
+            self._run.steps.phase = Phase.NOTHING if self._run.steps.phase is Phase.NOTHING else Phase.JOINED
+        else:
+            if self._step is None or self._step.number != counter.next_step(self.updater):
+                self.plan()
+            counter.begin_update(self.updater)
+            step, self._updates = self._step, []
+        calls, output = self._hooks.take_calls()
+        if step is None:
             return
-        if monitor.due or not monitor.tree.built:
+        self._updating = self._latest = step
+        if (step.snapshot and not step.repeats and self._walked is not step) or not monitor.tree.built:
             self._walk_again()
-        gradients = self._gradients.present(monitor.tree) if scale else {}
+        holding, tree = self._holdings.of(outer), monitor.tree
+        series = counter.series_of(self.updater, ids := holding.ids, [each.series for each in self._updates])
+        self._updates.append(_Update(_weakly(outer), ids, series))
+        self.updater.weights |= ids
+        gradients = present(holding.weights) if scale else {}
         norms, unclipped = self._gradients.norms(
-            gradients if monitor.records(GRADIENTS) else {}, scale or 1.0
+            gradients if GRADIENTS in monitor.kinds else {}, scale or 1.0
         )
-        rate = self._chain[0].param_groups[0].get("lr") if scale else None
-        updated = self._updater.has_updated
-        activations = self._take_activations(calls)
-        sight = self._inspector.sight(calls) if monitor.inspects else None
-        self._inspector.clear()
-        monitor.report(
-            StepReport(
-                self._step,
-                rates=() if rate is None else (Rate(float(rate)),),
-                norms=norms,
-                unclipped_norms=unclipped,
-                skipped=scale is None,
-                broken_output=norms is None and any(map(_is_broken, output or ())),
-                second_look=functools.partial(
-                    second_look, monitor.tree, calls, self._chain[-1], updated=updated
-                ),
-                evaluation_mode=bool(calls) and not calls[0].training,
-                epoch=self._known_of(self._step).epoch,
-                batch=self._known_of(self._step).batch,
-                examples=examples_in(calls),
-                observations=self._observations(self._step, calls, gradients),
-                sight=sight,
-                gradients=gradients if monitor.due else {},
-                gradient_scale=scale or 1.0,
-                activations=activations,
-            )
+        rate = outer.param_groups[0].get("lr") if scale else None
+        activations, observations = None, self._description(inner, holding)
+        if not step.repeats:
+            self._trained, activations = holding, self._take_activations(calls)
+            observations += self._staleness.before_update(gradients)
+            # A loop may evaluate between its forward pass and its update.
+            if gradients and not (calls and calls[0].training and not self.model.training):
+                observations += self._modes.changes(tree, gradients)
+        report = StepReport(
+            optimizer=series,
+            rates=() if rate is None else (Rate(float(rate)),),
+            norms=norms,
+            unclipped_norms=unclipped,
+            skipped=scale is None,
+            broken_output=norms is None and any(map(_is_broken, output or ())),
+            second_look=functools.partial(second_look, tree, calls, inner, updated=self.updater.has_updated),
+            evaluation_mode=bool(calls) and not calls[0].training,
+            examples=examples_in(calls),
+            observations=observations,
+            sight=self._inspector.sight(calls) if step.inspected else None,
+            weights=itself,
+            changing=tuple(gradients),
+            gradients=gradients,
+            gradient_scale=scale or 1.0,
+            activations=activations,
         )
-        monitor.before_update(itself, lambda: list(gradients))
-        if activations is not None and monitor.records(ACTIVATIONS):
+        self.forget_passes()
+        monitor.gradients_ready(step, report)
+        if activations is not None and ACTIVATIONS in monitor.kinds and not has_moved:
             self._has_activations |= bool(activations.outputs)
-            if not self._has_activations and monitor.tree.layers:
-                self._notes.missing([ACTIVATIONS], _NO_PASS, monitor.tree.root or None, warn=False)
+            if not self._has_activations and tree.layers:
+                monitor.notes.missing([ACTIVATIONS], _NO_PASS, tree.root or None, warn=False)
 
-    def _observations(self, step: int, calls: list[HeldCall], gradients: dict[str, Any]) -> list[Observation]:
-        tree = self._monitor.tree
-        found: list[Observation] = [*self._staleness.before_update(step)]
-        # A loop may evaluate between its forward pass and its update.
-        if gradients and not (calls and calls[0].training and not self._hooks.root.training):
-            found += self._modes.changes(step, tree, gradients)
-        if not self._updater.has_updated:
-            with self._monitor.inspecting():
-                found.append(settings_of(step, self._chain[-1], tree, self._gradients.trained(tree)))
-        return found
+    def _joined_by(self, optimizer: Any, holding: Holding) -> Step | None:
+        """An optimizer shares the latest step with others that are still in use, and hold other weights."""
+        latest, expected, ids = self._latest, self._run.expected, holding.ids
+        if latest is None or not self._updates or (expected and expected.number > latest.number):
+            return None
+        if latest.number < self._run.steps.done:
+            return None
+        others = [each.optimizer() for each in self._updates]
+        replaces = any(each.weights <= ids or ids <= each.weights for each in self._updates)
+        return None if replaces or any(x is None or x is optimizer for x in others) else latest.again()
+
+    def _description(self, optimizer: Any, holding: Holding) -> list[Observation]:
+        """Of an optimizer before its first update. A loop that makes one for each step gets a few."""
+        if len(self._described) < 4 * _MOST_OPTIMIZERS and not any(x() is optimizer for x in self._described):
+            self._described.append(_weakly(optimizer))
+            with self.monitor.inspecting():
+                return [settings_of(optimizer, self.monitor.tree, holding.weights)]
+        return []
 
     def _around_backward(self, tensors: Any) -> None:
+        """The pass may be of another model. It is ours if it leaves other gradients than it found."""
+        self._optimizers.has_fresh_gradients = True
         if self._updating:
             return
         with self._guarded():
-            monitor = self._monitor
+            self._hooks.during_backward(tensors is not None)
             self._staleness.around_backward(tensors)
-            if tensors is not None and (monitor.inspects or monitor.due):
-                with monitor.inspecting(), _internals.outside_modes():
-                    on_device = monitor.due or not self._updater.has_updated
-                    self._inspector.before_backward(monitor.tree, tensors, on_device=on_device)
+            gradients = present(self._hooks.parameters)
+            before, self._before_backward = self._before_backward, {}
+            if tensors is not None:
+                self._before_backward = {path: (x, _internals.version(x)) for path, x in gradients.items()}
+                self._inspect_loss(tensors)
+            elif any(not _is_same(x, *before.get(path, (None, 0))) for path, x in gradients.items()):
+                self._run.counter.has_reached(Phase.BACKWARD)
+                self._note_gradients(After.BACKWARD, lambda: gradients)
+
+    def _inspect_loss(self, tensors: Any) -> None:
+        if (step := self._step) and (step.inspected or step.snapshot):
+            with self.monitor.inspecting(), _internals.outside_modes():
+                on_device = step.snapshot or not self.updater.has_updated
+                self._inspector.before_backward(self.monitor.tree, tensors, on_device=on_device)
 
     def _before_clipping(self, clipped: list[Any]) -> None:
-        with self._guarded():
-            if _internals.is_real_run():
-                self._gradients.before_clipping(self._monitor.tree, clipped)
+        if self._hooks.hears_this_thread():
+            ids, ours = set(map(id, clipped)), present(self._hooks.parameters)
+            self._note_gradients(After.PREPARING, lambda: {p: x for p, x in ours.items() if id(x) in ids})
+
+    def _note_gradients(self, event: After, gradients: Callable[[], dict[str, Any]]) -> None:
+        if GRADIENTS in self.monitor.kinds and not self._updating:
+            with self._guarded(), _internals.outside_modes():
+                if _internals.is_real_run() and (found := gradients()):
+                    self._gradients.note(event, found)
+
+    def _save(self, call: Function, *args: Any, **kwargs: Any) -> Any:
+        if self._hooks.hears_this_thread() and self.updater.has_updated and not self._updating:
+            self._run.checkpoint()
+        return call(*args, **kwargs)
 
     def _explain_gaps(self) -> None:
-        if self._monitor.tree.built and not self._updater.weights:
+        if self.monitor.tree.built and not self.updater.weights:
             self._lacks_optimizer("the optimizer holds none of the model's parameters.", warn=True)
 
-    def _plan(self) -> None:
-        if self._updating:
-            return
-        step = self._counter.next_step(self._updater)
-        if step != self._step:
-            self._step, self._passes = step, Passes()
-            self._inspector.clear()
-        if step is None:
-            self._hooks.armed = False
-        else:
-            self._arm(step, self._counter.last_seen(self._updater))
-            self._monitor.before_step(itself)
+    def _last_step(self) -> int:
+        return max(super()._last_step(), self._latest.number if self._latest else 0)
 
-    def _end(self) -> int:
-        gradients = self._gradients.present(self._monitor.tree) if self._monitor.records(GRADIENTS) else {}
-        if not _sharding.any_sharded(gradients) and (norms := self._gradients.norms(gradients, 1.0)[0]):
-            self._monitor.add_held_gradients(gradients, norms)
-        return max(self._session.step, self._updater.done)
+    def _end(self) -> StepReport | None:
+        gradients = present(self._trained.weights) if GRADIENTS in self.monitor.kinds else {}
+        if _sharding.any_sharded(gradients):
+            return None
+        return StepReport(norms=self._gradients.norms(gradients, 1.0)[0], gradients=gradients)
 
-    def _watches(self, tree: ModelTree, chain: list[Any]) -> bool:
-        same_model = self._hooks.root is tree.all_layers[tree.root] and self._monitor.tree.root == tree.root
-        return same_model and self._chain[-1] is chain[-1]
+
+def _weakly(optimizer: Any) -> Callable[[], Any]:
+    """An optimizer that is thrown away must free its state."""
+    return weakref.ref(optimizer) if type(optimizer).__weakrefoffset__ else lambda: optimizer
+
+
+def _is_same(gradient: Any, before: Any, version: int) -> bool:
+    return gradient is before and _internals.version(gradient) == version
 
 
 def _is_broken(output: Any) -> bool:

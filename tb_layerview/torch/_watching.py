@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -14,9 +15,19 @@ from tb_layerview._core.kinds import KINDS, TABLE, check_kinds
 from tb_layerview._core.paths import PathFilter
 from tb_layerview._recorder import active
 from tb_layerview._session.session import Session
+from tb_layerview._training.model_tree import ModelTree
+from tb_layerview._training.step_counter import counter_of
+from tb_layerview._training.step_monitor import monitor_for
 from tb_layerview.torch import _optimizer_hooks, _sharding
+from tb_layerview.torch._gradients import Gradients
+from tb_layerview.torch._modules import Modules
 from tb_layerview.torch._training_watcher import TrainingWatcher
-from tb_layerview.torch._watcher import Watcher
+from tb_layerview.torch._watcher import Watcher, Watchers
+
+_SAME_PATHS = (
+    'Two models have layers of the same names, so those of the second end in " (2)". Give each model a name '
+    "in watch."
+)
 
 
 def watch(
@@ -33,17 +44,17 @@ def watch(
 
     Args:
         model: A `torch.nn.Module`, compiled or not.
-        optimizer: Its optimizer. The updates of the first one watched are the run's steps.
-            Without one, only weights and activations are recorded.
+        optimizer: Its optimizer; any other that steps its weights is followed too. The updates of the first
+            model watched are the run's steps. Without one, only weights and activations are recorded.
         name: A prefix for the paths, so that several models share a run.
-        scaler: The `GradScaler`, if any, so that the updates it skips are counted and marked.
+        scaler: The `GradScaler`, if any. It is found anyway; naming it spares a compiled model one compile.
         kinds: Any of "weights", "gradients", "updates", "activations" and "data".
         include: Globs on paths, with slashes or dots. A match covers everything below it.
         exclude: The same, and it wins over `include`.
     """
     if not isinstance(model, torch.nn.Module):
         raise ArgumentTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    chain, scaler = _optimizer_hooks.unwrap(optimizer, scaler)
+    _optimizer_hooks.check(optimizer, scaler)
     prefix = "" if name is None else paths.join("", limits.check_name(name, "name"))
     chosen, selection = check_kinds(kinds), PathFilter.of(include, exclude)
     session = active.current()
@@ -51,39 +62,67 @@ def watch(
         raise LayerViewError(
             "watch needs an active recorder. Call it inside `with tb_layerview.Recorder(log_dir):`."
         )
-    watcher = attach(session, model, optimizer, scaler, chosen, replace(selection, root=prefix))
-    if optimizer is not None and not chain:
-        watcher.count_calls_of(optimizer)
-    return Watch(watcher)
+    if optimizer is not None:
+        session.steps.count_updates()
+    scaled = scaler is not None and scaler.is_enabled()
+    return Watch(attach(session, model, optimizer, chosen, replace(selection, root=prefix), scaled=scaled))
+
+
+def watchers_of(session: Session) -> Watchers:
+    def make() -> Watchers:
+        run = Watchers(session.steps, counter_of(session), session.live.deliver, session.checkpoint)
+        session.before_close.insert(0, run.remove)
+        return run
+
+    return session.extension(Watchers, make)
 
 
 def attach(
-    session: Session, model: Any, optimizer: Any, scaler: Any, kinds: frozenset[str], selection: PathFilter
+    session: Session,
+    model: Any,
+    optimizer: Any,
+    kinds: frozenset[str],
+    selection: PathFilter,
+    *,
+    scaled: bool,
 ) -> Watcher:
     """The model's path is the selection's root."""
-    chain, scaler = _optimizer_hooks.unwrap(optimizer, scaler)
+    run, root = watchers_of(session), selection.root
     module, wrappers = _sharding.unwrap(model)
-    root = selection.root
     if _sharding.is_flattened(module):
         lost = sorted(kind for kind in kinds if TABLE[kind].of_weights)
         session.notes.missing(lost, _sharding.FLATTENED, root or None)
         kinds = kinds.difference(lost)
-    if optimizer is not None and not chain:
-        reason = f"{type(optimizer).__name__} takes no step hooks, so its updates cannot be seen."
-        kinds = without_optimizer(session, kinds, reason, root)
-    selection = replace(selection, wrappers=wrappers)
-    watcher = (TrainingWatcher if chain else Watcher)(session, module, root, selection, kinds)
-    if isinstance(watcher, TrainingWatcher):
-        watcher.follow(chain, scaler)
+    walk = functools.partial(ModelTree.of, module, Modules(), root, replace(selection, wrappers=wrappers))
+    tree = walk()
+    if taken := _paths_in_use(run, tree, optimizer):
+        session.notes.add(_SAME_PATHS, root or None)
+        tree = (walk := functools.partial(walk, taken))()
+    monitor = monitor_for(session, tree, kinds)
+    if optimizer is None:
+        watcher = Watcher(run, monitor, walk)
+    else:
+        is_reduced = session.group is None or _sharding.reduces_in_backward(model)
+        gradients = Gradients(session.group, session.scalars.fetch_along, is_reduced=is_reduced)
+        watcher = TrainingWatcher(run, monitor, walk, optimizer, gradients, scaled=scaled)
     watcher.start()
     return watcher
 
 
-def without_optimizer(session: Session, kinds: frozenset[str], reason: str, root: str) -> frozenset[str]:
-    """Warns of the kinds that need one, and returns the others."""
-    lost = [kind for kind in KINDS if kind in kinds and TABLE[kind].needs_optimizer]
-    session.notes.missing(lost, reason, root or None)
-    return kinds.difference(lost)
+def _paths_in_use(run: Watchers, tree: ModelTree, optimizer: Any) -> set[str]:
+    """By other models. A watcher that the new one replaces, as for the next fold, is removed instead."""
+    held = {id(weight) for group in getattr(optimizer, "param_groups", ()) for weight in group["params"]}
+    taken: set[str] = set()
+    for peer in [each for each in run.all if each.monitor.tree.root == tree.root]:
+        other, updater = peer.monitor.tree, peer.updater if isinstance(peer, TrainingWatcher) else None
+        if peer.model is tree.all_layers[tree.root]:
+            if updater is None or updater.weights & held or not updater.weights:
+                peer.remove()
+        elif updater and updater.has_updated and other.all_weights.keys() == tree.all_weights.keys():
+            peer.remove()
+        else:
+            taken |= (other.nodes.keys() & tree.nodes.keys()) - {tree.root}
+    return {path for path in taken if paths.parent(path) == tree.root}
 
 
 class Watch:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import os
+import re
 from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
 import transformers
 
-from tb_layerview._core.guard import attempt
 from tb_layerview._core.run_labels import TRIAL
 from tb_layerview._core.scalar_roles import LEARNING_RATE, LOSS, TIMING, ScalarRole
 from tb_layerview._events.storage import Location, locate
@@ -29,25 +30,38 @@ _NO_TRAINER = (
 class LayerView(TrainerCallback, transformers.TrainerCallback):  # type: ignore[misc]
     """Records a model's layers, and all that the Trainer logs, for the Layers tab."""
 
+    _losses: list[Any]
+    """Of the batches of the step under way. The Trainer keeps only a sum since its last log."""
+    _best: int | None = None
+    """The step of the checkpoint that the Trainer has put in the model's place."""
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         close_abandoned()
+        again = self._run is not None  # The same call of `train` starts anew, as with a smaller batch.
+        self._close()
         caller, model = Caller("transformers", ["train"]), kwargs.get("model")
         # An evaluation before training belongs to the same run.
-        earlier = self._recorded if self._recorded and self._recorded.step == state.global_step else None
+        continues = again or (self._recorded and self._recorded.step == state.global_step)
         run = self._open(
             self._directory(args, state),
             state.global_step,
             functools.partial(_settings, args, state, model),
             trains=True,
-            earlier=earlier,
+            earlier=self._recorded if continues else None,
+            again=again,
             is_running=caller.is_running,
         )
         caller.if_abandoned(self._close)
         run.session.before_close.append(caller.finish)
-        run.session.extension(_Losses, _Losses).tap(caller.variable("self"), run)
-        if hasattr(caller.variable("self"), _LOAD_BEST):
-            run.before(caller.variable("self"), _LOAD_BEST, run.end_training)
-        run.watch(model, [kwargs.get("optimizer")], None)
+        self._losses, self._best = [], None
+        if isinstance(trainer := caller.variable("self"), transformers.Trainer):
+            run.around(trainer, "training_step", self._keep_loss)
+            run.before(trainer, _LOAD_BEST, functools.partial(self._load_best, run, trainer))
+        else:
+            run.session.notes.warn(_NO_TRAINER)
+        run.watch(
+            model, [kwargs.get("optimizer")], getattr(getattr(trainer, "accelerator", None), "scaler", None)
+        )
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if run := self._run:
@@ -61,14 +75,16 @@ class LayerView(TrainerCallback, transformers.TrainerCallback):  # type: ignore[
                 step, length = state.global_step + 1, _epoch_length(args, kwargs)
                 ends_epoch = bool(length and step % length == 0)
                 batch = state.global_step % length if length else None
-                run.begin_step(batch, ends_epoch=ends_epoch, last=step == state.max_steps)
+                run.begin_step(batch, batch or 0, ends_epoch=ends_epoch, last=step == state.max_steps)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if run := self._run:
             with run.guarded():
-                run.end_step(state.global_step)
-                if (loss := run.session.extension(_Losses, _Losses).take()) is not None:
-                    run.log_loss(run.mean_over_workers(loss))
+                run.end_batch(state.global_step)
+                # Each batch's loss is already scaled to its share of the update.
+                parts, self._losses = [part.detach().float() for part in self._losses], []
+                if parts:
+                    run.log_loss(run.mean_over_workers(sum(parts[1:], parts[0])))
             control.should_training_stop |= self._decide_to_stop()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -86,16 +102,33 @@ class LayerView(TrainerCallback, transformers.TrainerCallback):  # type: ignore[
     ) -> None:
         self._log(args, state, metrics or {}, kwargs.get("model"))
 
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._run:
+            self._run.session.checkpoint()
+
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._close()
+
+    def _keep_loss(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._losses.append(loss := training_step(*args, **kwargs))
+        return loss
+
+    def _load_best(self, run: TrainerRun, trainer: Any) -> None:
+        run.end_training()
+        if step := re.search(r"-(\d+)$", str(trainer.state.best_model_checkpoint).rstrip("/")):
+            self._best = int(step[1])
 
     def _log(self, args: Any, state: Any, logs: Mapping[str, Any], model: Any) -> None:
         """Outside training, the run is open for this call alone."""
         close_abandoned()
-        training = self._run is not None
+        training, step = self._run is not None, state.global_step if self._best is None else self._best
+        if not training and self._best is not None:
+            # What was measured of those weights during training is in the log already.
+            known = [entry for entry in state.log_history[:-1] if entry.get("step") == step]
+            logs = {n: x for n, x in logs.items() if not any(_is_repeat(n, x, entry) for entry in known)}
         run = self._run or self._open(
             self._recorded.log_dir if self._recorded else self._directory(args, state),
-            state.global_step,
+            step,
             functools.partial(_settings, args, state, model),
             trains=False,
             earlier=self._recorded,
@@ -126,34 +159,18 @@ class LayerView(TrainerCallback, transformers.TrainerCallback):  # type: ignore[
         return directory
 
 
-class _Losses:
-    """The Trainer keeps only a sum since its last log, so its `training_step` is tapped."""
-
-    def __init__(self) -> None:
-        self._parts: list[Any] = []
-
-    def tap(self, trainer: Any, run: TrainerRun) -> None:
-        if not isinstance(trainer, transformers.Trainer):
-            run.session.notes.warn(_NO_TRAINER)
-            return
-        step: Callable[..., Any] = trainer.training_step
-
-        def training_step(*args: Any, **kwargs: Any) -> Any:
-            self._parts.append(loss := step(*args, **kwargs))
-            return loss
-
-        run.override(trainer, "training_step", functools.wraps(step)(training_step))
-
-    def take(self) -> Any:
-        """Each batch's loss is already scaled to its share of the update."""
-        parts, self._parts = [part.detach().float() for part in self._parts], []
-        return sum(parts[1:], parts[0]) if parts else None
+def _is_repeat(name: str, value: Any, entry: Mapping[str, Any]) -> bool:
+    if name not in entry or not isinstance(value, float):
+        return False
+    return _logs.is_timing(name) or math.isclose(value, entry[name], rel_tol=1e-6)
 
 
 def _epoch_length(args: Any, kwargs: Mapping[str, Any]) -> int | None:
     """In updates."""
     if isinstance(loader := kwargs.get("train_dataloader"), Sized):
-        with attempt():  # The loader of an iterable data set has a length that raises.
+        with contextlib.suppress(
+            TypeError, AttributeError
+        ):  # The loader of an iterable data set has a length that raises.
             return int(max(math.ceil(len(loader) / args.gradient_accumulation_steps), 1))
     return None
 

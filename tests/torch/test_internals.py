@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from tb_layerview.torch import _internals
+from tb_layerview.torch import _internals, _patches
 
 pytestmark = pytest.mark.slow
 
@@ -49,7 +49,7 @@ def test_a_backward_pass_is_heard_of_with_its_graph_still_whole():
     def listen(tensors):
         seen.append(tensors is loss and _internals.saved(node, "target").tolist())
 
-    with _internals.BACKWARD.listening(listen):
+    with _patches.backward(lambda: True, listen):
         loss.backward()
     assert seen == [[2, 0], False]
     assert (_internals.node_number(node), _internals.result_shape(node.next_functions[0][0])) == (
@@ -69,7 +69,7 @@ def test_changes_in_place_are_noticed():
 def test_clipping_is_heard_of_before_it_happens(clip):
     weight, seen = nn.Parameter(torch.ones(1)), []
     weight.grad = torch.tensor([3.0])
-    with _internals.CLIPPING.listening(lambda gradients: seen.extend(map(float, gradients))):
+    with _patches.clipping(lambda gradients: seen.extend(map(float, gradients))):
         clip([weight], 1.0)
     assert (seen, float(weight.grad)) == ([3], pytest.approx(1))
 

@@ -107,9 +107,9 @@ def test_a_warm_up_is_seen_under_a_name_too(tmp_path, name):
     assert lv.diagnose(lv.read_run(tmp_path)) == []
 
 
-def test_an_optimizer_without_hooks_gives_one_warning_and_the_rest_is_recorded(read):
+def test_an_optimizer_without_hooks_is_recorded_like_any_other(read):
     class Foreign:
-        """Like DeepSpeed's, which is no `torch.optim.Optimizer`."""
+        """It is no `torch.optim.Optimizer`."""
 
         def __init__(self, weights):
             self.param_groups = [{"params": list(weights)}]
@@ -123,11 +123,10 @@ def test_an_optimizer_without_hooks_gives_one_warning_and_the_rest_is_recorded(r
 
     model = mlp()
     optimizer = Foreign(model.parameters())
-    with pytest.warns(lv.LayerViewWarning, match="Foreign takes no step hooks") as caught:
-        watch(model, optimizer)
+    watch(model, optimizer)
     train(model, optimizer, 3)
     run = read()
-    assert len(caught) == 1 and "updates" in str(caught[0].message)
+    assert vars(optimizer).keys() == {"param_groups"}
     assert_describes(run.histograms("head/weight"), 3, model.head.weight)
     assert run.histograms("head", kind="activations").steps.tolist() == [1, 2, 3]
-    assert run.histogram_paths(kind="gradients") == []
+    assert_describes(run.histograms("head/weight", kind="updates"), 3, -0.1 * model.head.weight.grad)

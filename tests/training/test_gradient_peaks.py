@@ -8,6 +8,7 @@ from tb_layerview._core.kinds import KINDS
 from tb_layerview._core.tree import Node
 from tb_layerview._recorder import active
 from tb_layerview._training.model_tree import ModelTree
+from tb_layerview._training.step import Upcoming
 from tb_layerview._training.step_monitor import monitor_for
 from tb_layerview._training.step_report import GradientNorms, StepReport
 
@@ -24,10 +25,11 @@ def record(log_dir, norms, layers=LAYERS, first=1, parts=(slice(None),), **optio
             for monitor, part in zip(monitors, parts, strict=True):
                 there = ~(row[part] < 0)
                 own = layers[part] if there.all() else tuple(np.array(layers[part])[there].tolist())
-                monitor.report(StepReport(step, {}, norms=GradientNorms(own, row[part][there])))
-                monitor.after_update(None)
+                planned = monitor.step_begins(Upcoming(step))
+                monitor.gradients_ready(planned, StepReport({}, norms=GradientNorms(own, row[part][there])))
+                monitor.update_done(planned, None)
         for monitor in monitors:
-            monitor.finish(step, None)
+            monitor.close(step, None)
     return lv.read_run(log_dir)
 
 

@@ -12,7 +12,7 @@ from keras import ops
 
 from tb_layerview._core.observations import StaleGradients
 from tb_layerview._measuring import safe_norms
-from tb_layerview._training.model_tree import ModelTree
+from tb_layerview._training.step_monitor import StepMonitor
 from tb_layerview.keras import _internals
 from tb_layerview.keras._taps import Applied
 
@@ -114,10 +114,10 @@ class Backend(abc.ABC):
         """The result tells, after a step has failed, whether all is still as it is now."""
 
     def stale_gradients(
-        self, model: Any, tree: ModelTree, at_the_end: Callable[[Callable[[], None]], None]
-    ) -> Callable[[int], list[StaleGradients]]:
+        self, model: Any, monitor: StepMonitor, at_the_end: Callable[[Callable[[], None]], None]
+    ) -> Callable[[], list[StaleGradients]]:
         """The result is asked after each step. Only PyTorch keeps gradients from one to the next."""
-        return lambda step: []
+        return list
 
     def is_real_call(self) -> bool:
         """Whether the layer that is running does so for the step's forward pass."""

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
-from tb_layerview._core.guard import attempt
 from tb_layerview._core.observations import StaleGradients
-from tb_layerview._training.model_tree import ModelTree
+from tb_layerview._training.step_monitor import StepMonitor
 from tb_layerview.keras import _internals
 from tb_layerview.keras._backends import base
 from tb_layerview.torch import _internals as torch_internals
-from tb_layerview.torch import _norms
+from tb_layerview.torch import _norms, _patches
 from tb_layerview.torch._stale import Staleness
 
 
@@ -57,23 +57,26 @@ class Torch(base.Backend):
         return unchanged
 
     def stale_gradients(
-        self, model: Any, tree: ModelTree, at_the_end: Callable[[Callable[[], None]], None]
-    ) -> Callable[[int], list[StaleGradients]]:
+        self, model: Any, monitor: StepMonitor, at_the_end: Callable[[Callable[[], None]], None]
+    ) -> Callable[[], list[StaleGradients]]:
         if not _internals.has_own_step(model):
-            return super().stale_gradients(model, tree, at_the_end)
+            return super().stale_gradients(model, monitor, at_the_end)
         staleness, listening = Staleness(), contextlib.ExitStack()
+        tree, thread = monitor.tree, threading.current_thread()
         weights = {path: tree.weights[path].value for path in tree.trainable()}
 
         def around_backward(tensors: Any) -> None:
-            with attempt():
+            with monitor.guarded():
                 staleness.around_backward(tensors)
 
-        def after_step(step: int) -> list[StaleGradients]:
-            found = staleness.before_update(step)
+        def after_step() -> list[StaleGradients]:
+            found = staleness.before_update(weights)
             staleness.after_update(weights)
             return found
 
-        listening.enter_context(torch_internals.BACKWARD.listening(around_backward))
+        listening.enter_context(
+            _patches.backward(lambda: threading.current_thread() is thread, around_backward)
+        )
         at_the_end(listening.close)
         return after_step
 

@@ -1,0 +1,70 @@
+"""One step, from when it is planned until all that was measured in it is written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tb_layerview._core import marks
+from tb_layerview._core.histogram import Histogram
+from tb_layerview._training.moving_statistics import Lag
+from tb_layerview._training.step_report import Read, StepReport
+
+
+class Upcoming(NamedTuple):
+    """What a framework knows of a step before it is made."""
+
+    number: int
+    weights: Read | None = None
+    """As they are before it, if they are at hand."""
+    changing: Callable[[], list[str] | None] | None = None
+    """For a step that runs as one call: the weights that it may change; None if it only accumulates."""
+    imminent: bool = False
+    """Whether it begins now, so that the loop has logged what it will of the steps before."""
+    since: int | None = None
+    """The model's previous step, if it does not take part in all."""
+    epoch: int | None = None
+    batch: int | None = None
+    ends_epoch: bool = False
+    last: bool = False
+    """Whether the run is known to end with it."""
+    compiles: bool = False
+    """Whether a snapshot of this batch would need a compile, which others do not."""
+
+
+@dataclass(eq=False)
+class Step:
+    """A framework reads what is wanted of it, and hands it back with its report, however late."""
+
+    number: int
+    """It changes if the loop turns out to count otherwise."""
+    epoch: int | None = None
+    batch: int | None = None
+    snapshot: bool = False
+    """Whether the report should have the gradients themselves."""
+    outputs: bool = False
+    """Whether it should have activations."""
+    inspected: bool = False
+    """Whether it should have a sight."""
+    needs_weights: bool = False
+    """Otherwise it may begin before the step before it is reported."""
+
+    # The rest is the engine's own.
+    deep: bool = False
+    """Whether the weights are inspected too."""
+    repeats: bool = False
+    """Whether another optimizer has already updated the model in this step."""
+    split: str = "train"
+    lag: Lag | None = None
+    before: dict[str, Any] | None = None
+    """Copies of the weights, for the updates."""
+    after: Read | None = None
+    report: StepReport | None = None
+    histograms: dict[str, dict[str, Histogram]] = field(default_factory=dict)
+    """By kind and path."""
+    marks: list[marks.Mark] = field(default_factory=list)
+
+    def again(self) -> Step:
+        """For the update of a further optimizer."""
+        return Step(self.number, self.epoch, self.batch, self.snapshot, repeats=True)
