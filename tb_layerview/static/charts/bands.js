@@ -1,7 +1,7 @@
 // A tensor over time, as bands between its quantiles.
 
 import { cursorStep, domain } from "../actions.js";
-import { recorded, whole } from "../model/format.js";
+import { recorded } from "../model/format.js";
 import { calmSpan, isJump } from "../model/history.js";
 import { nearest } from "../model/sorted.js";
 import { state } from "../state.js";
@@ -10,8 +10,8 @@ import { originMarks, runMarks } from "./marks.js";
 import { color, runColor } from "./palette.js";
 import { counting, range } from "./scales.js";
 import {
+  datedHeadline,
   drawFloat16,
-  headline,
   legendOf,
   nothingIn,
   onAxis,
@@ -81,15 +81,6 @@ export function paintBands(plot, sources) {
     tip: (at) => statisticsTip(all, closest(x.invert(at))),
     table: () => tableOf(all),
   };
-}
-
-/** A tensor's snapshots may end before the run's do, and its figure must not pass for a later one.
- * @param {import("./tensors.js").Snapshots} snapshots @param {number} i */
-function datedHeadline(snapshots, i) {
-  const [text, step] = [headline(snapshots, i), snapshots.columns.steps[i]];
-  const newest = state.loaded.find(({ name }) => name === snapshots.source.run)?.last_snapshot ?? step;
-  const isOld = i === snapshots.rows - 1 && step < Math.min(newest, cursorStep());
-  return text && isOld ? `${text} at step ${whole(step)}` : text;
 }
 
 /** The indices of the snapshots, with -1 between two that are too unlike to be joined.

@@ -8,6 +8,7 @@ import { clipped, inside, xAxis, yAxis } from "./drawing.js";
 import { color, runColor } from "./palette.js";
 import { counting, range } from "./scales.js";
 import {
+  datedHeadline,
   drawFloat16,
   headline,
   legendOf,
@@ -105,7 +106,7 @@ export function paintRidges(plot, sources) {
     area,
     stops: all[0].columns.steps,
     legend: legendOf(all),
-    remark: all.length === 1 ? headline(all[0], marked[0]) : "",
+    remark: all.length === 1 ? datedHeadline(all[0], marked[0]) : "",
     tip: (_, at) => statisticsTip(all, closest(y.invert(at))),
     table: () => tableOf(all),
     click(_, at) {

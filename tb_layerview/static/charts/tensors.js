@@ -1,6 +1,6 @@
 // What the three ways of drawing a tensor have in common: its value axis and its exact statistics.
 
-import { zoomWindow } from "../actions.js";
+import { cursorStep, zoomWindow } from "../actions.js";
 import { exact, percent, whole } from "../model/format.js";
 import { labelOf, state } from "../state.js";
 import { label, rule } from "./drawing.js";
@@ -129,4 +129,13 @@ export function headline({ columns: { size, zeros, nonfinite, dead, saturated, u
   if (saturated[i] > 0) return `${percent(saturated[i] / units[i])} saturated`;
   if (zeros[i] === size[i]) return "all zero";
   return Number.isNaN(std[i]) ? "" : `std ${exact(Number(std[i].toPrecision(2)))}`;
+}
+
+/** A tensor's snapshots may end before the run's do, and its figure must not pass for a later one.
+ * @param {Snapshots} snapshots @param {number} i */
+export function datedHeadline(snapshots, i) {
+  const [text, step] = [headline(snapshots, i), snapshots.columns.steps[i]];
+  const newest = state.loaded.find(({ name }) => name === snapshots.source.run)?.last_snapshot ?? step;
+  const isOld = i === snapshots.rows - 1 && step < Math.min(newest, cursorStep());
+  return text && isOld ? `${text} at step ${whole(step)}` : text;
 }
