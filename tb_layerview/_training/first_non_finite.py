@@ -12,12 +12,16 @@ from tb_layerview._session.notes import Notes
 from tb_layerview._training.step import Step
 from tb_layerview._training.step_report import FiniteFlags, GradientNorms, Origin, SecondLook, StepReport
 
+_MOST_LOOKS = 3
+"""A step that was repeated may turn out to be sound."""
+
 
 class FirstNonFinite:
     def __init__(self, notes: Notes) -> None:
         self.found = False
         self._notes = notes
         self._look: SecondLook | None = None
+        self._looks = 0
         self._by_design: set[str] | None = None
         """The layers that have given -Inf on a sound step, as masks do. None before the first such step."""
 
@@ -32,11 +36,12 @@ class FirstNonFinite:
         return report.norms is not None and not math.isfinite(report.norms.total)
 
     def look(self, report: StepReport) -> SecondLook:
-        """Repeats the step the first time that it is called in a run, and keeps the result."""
+        """Repeats the step, and keeps the result until the step is checked."""
         if self._look is None:
-            self._look = SecondLook()
+            self._look, self._looks = SecondLook(), self._looks + 1
             with attempt() as outcome:
-                self._look = report.second_look() if report.second_look else self._look
+                if report.second_look and not self.found and self._looks <= _MOST_LOOKS:
+                    self._look = report.second_look()
             if outcome.error:
                 self._notes.add(
                     "The step of the first NaN or Inf could not be repeated to find the operation behind it "
@@ -47,6 +52,7 @@ class FirstNonFinite:
     def check(self, made: Step, report: StepReport, loss: float | None) -> marks.NonFinite | None:
         """The mark, at the first broken step."""
         if not self.is_broken(report, loss):
+            self._look = None
             if report.flags is not None and not self.found:
                 self._learn(report.flags)
             return None

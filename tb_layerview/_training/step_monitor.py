@@ -143,16 +143,15 @@ class StepMonitor:
     def gradients_ready(self, step: Step, report: StepReport) -> None:
         self._conclude()
         self._take_first_weights(step, report.weights)
-        for earlier in self._unwritten:  # What it would repeat is gone, and must not be kept alive.
-            earlier.report, earlier.after = earlier.report and replace(earlier.report, second_look=None), None
-        step.report = replace(report, gradients={}, activations=None, weights=None)
+        late_look = None if report.weights and not report.skipped else report.second_look
+        step.report = replace(report, gradients={}, activations=None, weights=None, second_look=late_look)
         step.marks += [*report.observations, *[marks.Skipped(0)] * report.skipped]
         self._steps.restored |= any(isinstance(x, Optimizer) and x.count for x in report.observations)
         if report.evaluation_mode:
             self.notes.add(_EVALUATION_MODE, self.tree.root or None)
         if report.timing:
             self._cost.add(report.timing, snapshot=step.snapshot)
-        if self.is_broken(report):
+        if self.is_broken(report) or (report.broken_start and not report.skipped):
             self._checks.non_finite.look(report)  # The update would spoil the weights that it needs.
         if step.snapshot:
             with self._schedule.timed():

@@ -125,8 +125,10 @@ class StepReport:
     flags: FiniteFlags | None = None
     broken_output: bool = False
     """Whether the model returned NaN or +Inf, for a step whose norms cannot tell."""
+    broken_start: bool = False
+    """Whether a backward pass began with NaN or Inf. That may be a loss scale's doing."""
     second_look: Callable[[], SecondLook] | None = None
-    """It may cost anything, and is valid until the next step begins."""
+    """It may cost anything, and is valid while the weights are as the step found them."""
     evaluation_mode: bool = False
     timing: Timing | None = None
     examples: int | None = None

@@ -15,6 +15,9 @@ from numpy.typing import NDArray
 from tb_layerview._measuring import merging
 from tb_layerview._training.step_report import GradientNorms
 from tb_layerview.torch import _norms, _sharding
+from tb_layerview.torch._nested import all_tensors
+
+_MOST_LOSSES = 16
 
 
 class After(enum.IntEnum):
@@ -24,6 +27,12 @@ class After(enum.IntEnum):
     UNSCALING = 1
     PREPARING = 2
     """A function of `torch.nn.utils` is about to clip them."""
+
+
+class Norms(NamedTuple):
+    now: GradientNorms | None = None
+    unclipped: GradientNorms | None = None
+    broken_start: bool = False
 
 
 class _Taken(NamedTuple):
@@ -41,6 +50,7 @@ class Gradients:
         self._least = After.BACKWARD if is_reduced else After.PREPARING
         self._expected = self._heard = self._least
         self._taken: list[_Taken] = []
+        self._losses: list[Any] = []
         self._clips = self._was_unchanged = False
 
     def note(self, event: After, gradients: Mapping[str, Any]) -> None:
@@ -52,32 +62,38 @@ class Gradients:
         if event >= self._expected and (fresh := {p: x for p, x in gradients.items() if p not in known}):
             self._taken.append(_Taken(event, tuple(fresh), _norms.norms(self._own(fresh))))
 
-    def norms(
-        self, gradients: Mapping[str, Any], scale: float
-    ) -> tuple[GradientNorms | None, GradientNorms | None]:
-        """As they are, and before clipping. Of sharded gradients only the first worker learns them."""
+    def start_from(self, tensors: Any) -> None:
+        """A backward pass began with these. The latest losses among them are read with the norms."""
+        losses = [x for x in all_tensors(tensors) if type(x) is torch.Tensor and x.numel() == 1]
+        self._losses = [*self._losses, *(x.detach().reshape(1) for x in losses)][-_MOST_LOSSES:]
+
+    def norms(self, gradients: Mapping[str, Any], scale: float) -> Norms:
+        """Of sharded gradients only the first worker learns them."""
+        losses, self._losses = self._losses, []
         if not gradients:
-            return None, None
+            return Norms()
         taken = [each for each in self._taken if each.event >= self._heard and gradients.keys() & each.paths]
         self._taken = [each for each in self._taken if not gradients.keys() >= set(each.paths)]
         if taken or not self._taken:
             self._expected, self._heard = self._heard, self._heard if self._taken else self._least
         own = self._own(gradients)
         vector = _norms.norms(own)
-        parts = [each.norms.to(vector.device) for each in taken]
-        values = _norms.on_host(torch.cat([vector, *parts]) if taken else vector, own, self._fetch)
+        parts = [x.to(vector.device) for x in (*(each.norms for each in taken), *losses)]
+        values = _norms.on_host(torch.cat([vector, *parts]) if parts else vector, own, self._fetch)
+        values, starts = np.split(values, [len(values) - len(losses)])
         if self._workers and _sharding.any_sharded(gradients):
             if (merged := merging.norms(self._workers, values.tolist())) is None:
-                return None, None
+                return Norms()
             values = np.array(merged)
         paths, values = tuple(gradients), values / scale
         now = GradientNorms.of_weights(paths, values[: len(paths)])
+        found = Norms(now, broken_start=not np.isfinite(starts).all())
         if not taken:
-            return now, None
+            return found
         latest = dict(zip(itertools.chain(paths, *(each.paths for each in taken)), values, strict=True))
         before = GradientNorms.of_weights(paths, np.array([latest[path] for path in paths]))
         clipped = taken[-1].event is After.PREPARING or self._is_clipped_by_hand(before, now, own[0].dtype)
-        return now, before if clipped else None
+        return found._replace(unclipped=before) if clipped else found
 
     def _is_clipped_by_hand(self, before: GradientNorms, now: GradientNorms, dtype: Any) -> bool:
         """A loop that divides by a whole number from its first step on is averaging, or unscaling."""

@@ -75,7 +75,8 @@ class TrainingWatcher(Watcher):
         self._described: list[Callable[[], Any]] = []
         self._updating: Step | None = None
         """Passes within an update, such as those of a line search, belong to no step."""
-        self._before_backward: dict[str, tuple[Any, int]] = {}
+        self._backward: tuple[Any, dict[str, tuple[Any, int]]] = None, {}
+        """What the running backward pass began with, and the gradients that it found, with their versions."""
         self._has_activations = False
         self._staleness, self._modes = Staleness(), Modes()
         self._hooks.holds_output = scaled or GRADIENTS not in monitor.kinds
@@ -174,9 +175,7 @@ class TrainingWatcher(Watcher):
         self._updates.append(_Update(_weakly(outer), ids, series))
         self.updater.weights |= ids
         gradients = present(holding.weights) if scale else {}
-        norms, unclipped = self._gradients.norms(
-            gradients if GRADIENTS in monitor.kinds else {}, scale or 1.0
-        )
+        norms = self._gradients.norms(gradients if GRADIENTS in monitor.kinds else {}, scale or 1.0)
         rate = outer.param_groups[0].get("lr") if scale else None
         activations, observations = None, self._description(inner, holding)
         if not step.repeats:
@@ -188,10 +187,11 @@ class TrainingWatcher(Watcher):
         report = StepReport(
             optimizer=series,
             rates=() if rate is None else (Rate(float(rate)),),
-            norms=norms,
-            unclipped_norms=unclipped,
+            norms=norms.now,
+            unclipped_norms=norms.unclipped,
+            broken_start=norms.broken_start,
             skipped=scale is None,
-            broken_output=norms is None and any(map(_is_broken, output or ())),
+            broken_output=norms.now is None and any(map(_is_broken, output or ())),
             second_look=functools.partial(second_look, tree, calls, inner, updated=self.updater.has_updated),
             evaluation_mode=bool(calls) and not calls[0].training,
             examples=examples_in(calls),
@@ -238,12 +238,13 @@ class TrainingWatcher(Watcher):
             self._hooks.during_backward(tensors is not None)
             self._staleness.around_backward(tensors)
             gradients = present(self._hooks.parameters)
-            before, self._before_backward = self._before_backward, {}
+            (starts, before), self._backward = self._backward, (None, {})
             if tensors is not None:
-                self._before_backward = {path: (x, _internals.version(x)) for path, x in gradients.items()}
+                self._backward = tensors, {path: (x, _internals.version(x)) for path, x in gradients.items()}
                 self._inspect_loss(tensors)
             elif any(not _is_same(x, *before.get(path, (None, 0))) for path, x in gradients.items()):
                 self._run.counter.has_reached(Phase.BACKWARD)
+                self._gradients.start_from(starts)
                 self._note_gradients(After.BACKWARD, lambda: gradients)
 
     def _inspect_loss(self, tensors: Any) -> None:
@@ -279,7 +280,7 @@ class TrainingWatcher(Watcher):
         gradients = present(self._trained.weights) if GRADIENTS in self.monitor.kinds else {}
         if _sharding.any_sharded(gradients):
             return None
-        return StepReport(norms=self._gradients.norms(gradients, 1.0)[0], gradients=gradients)
+        return StepReport(norms=self._gradients.norms(gradients, 1.0).now, gradients=gradients)
 
 
 def _weakly(optimizer: Any) -> Callable[[], Any]:
