@@ -13,5 +13,5 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def framework(request):
-    """A module with `train(job, log_dir)`, and with `KERNEL`, its name for a dense layer's matrix."""
+    """A module with `train(job, log_dir)`, `MEDDLING`, and `KERNEL`, its name for a dense layer's matrix."""
     return importlib.import_module(f"tests.contract.{request.param}")

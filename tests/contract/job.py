@@ -31,6 +31,8 @@ class Job:
     """Freezes `first`."""
     bounded: bool = False
     """Ends with a sigmoid, which cannot reach the targets."""
+    meddling: dict = field(default_factory=dict)
+    """By step, what is done to the model before it: names from the framework's `MEDDLING`."""
     options: dict = field(default_factory=dict)
     """Of those that the callback takes: `histogram_freq`, `kinds`, `include`, `on_finding` and so on."""
 

@@ -6,10 +6,10 @@ import torch
 import transformers
 
 from tb_layerview.transformers import LayerView
-from tests.contract import with_watch
+from tests.contract import torch_meddling, with_watch
 from tests.contract.job import BATCH, DEVICE, FEATURES
 
-KERNEL = "weight"
+KERNEL, MEDDLING = "weight", torch_meddling.MEDDLING
 
 
 class Trainer(transformers.Trainer):
@@ -18,6 +18,15 @@ class Trainer(transformers.Trainer):
 
     def _get_train_sampler(self, dataset=None):
         return torch.utils.data.SequentialSampler(self.train_dataset)
+
+
+class Meddler(transformers.TrainerCallback):
+    def __init__(self, job, trainer):
+        self.job, self.trainer = job, trainer
+
+    def on_step_end(self, args, state, control, model, **unused):
+        if optimizer := torch_meddling.meddle(self.job, state.global_step + 1, model):
+            self.trainer.optimizer = self.trainer.accelerator.prepare(optimizer)
 
 
 def train(job, log_dir=None):
@@ -42,6 +51,7 @@ def train(job, log_dir=None):
             model, arguments, train_dataset=rows, optimizers=(optimizer, None), callbacks=callbacks
         )
         trainer.remove_callback(transformers.PrinterCallback)
+        trainer.add_callback(Meddler(job, trainer))
         if job.loss_scale:  # `fp16=True` would need a GPU, and would round the job's values.
             trainer.accelerator.scaler = torch.amp.GradScaler(DEVICE, job.loss_scale)
         trainer.train()

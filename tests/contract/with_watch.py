@@ -1,14 +1,18 @@
 """Runs a job in a hand-written PyTorch loop."""
 
 import contextlib
+import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import nn
 
 import tb_layerview as lv
+from tests.contract import torch_meddling
 from tests.contract.job import DEVICE, FEATURES, UNMASKED, WIDTH, recorder_options
 
 KERNEL = "weight"
+MEDDLING = [*torch_meddling.MEDDLING, "go_on_in_another_thread"]
 
 
 class Apply(nn.Module):
@@ -20,20 +24,24 @@ class Apply(nn.Module):
         return self.function(x)
 
 
+def masked(x):
+    return x.masked_fill(torch.arange(WIDTH, device=x.device) >= UNMASKED, -torch.inf)
+
+
 class Model(nn.Module):
     def __init__(self, job):
         super().__init__()
         self.first = nn.Linear(FEATURES, WIDTH)
         self.noise = nn.Sequential(nn.BatchNorm1d(WIDTH), nn.Dropout(0.25)) if job.stochastic else None
-        self.mask = Apply(
-            lambda x: x.masked_fill(torch.arange(WIDTH, device=x.device) >= UNMASKED, -torch.inf)
-        )
+        self.mask = Apply(masked)
         self.softmax = nn.Softmax(-1)
         self.gate, self.fault = nn.Linear(1, 1, bias=False), Apply(getattr(torch, job.fault))
         self.cell = Apply(lambda x: 2 * x) if job.cell else None
         self.out = nn.Linear(WIDTH, 1)
         self.bounded = job.bounded
         self.first.requires_grad_(not job.frozen)
+        if job.meddling:
+            self.register_buffer("seen", torch.ones(1))
         nn.init.ones_(self.gate.weight)
         if job.complex_weight:
             self.out.phase = nn.Parameter(torch.full((4,), 3 + 4j), requires_grad=False)
@@ -53,7 +61,7 @@ def build(job, cls=Model):
 
 
 def weights_of(model):
-    return {name.replace(".", "/"): value.cpu().numpy() for name, value in model.state_dict().items()}
+    return {name.replace(".", "/"): value.cpu().clone().numpy() for name, value in model.state_dict().items()}
 
 
 def train(job, log_dir=None):
@@ -61,18 +69,27 @@ def train(job, log_dir=None):
     model, optimizer = build(job)
     scaler = torch.amp.GradScaler(DEVICE, job.loss_scale or 1.0, enabled=bool(job.loss_scale))
     options = dict(job.options)
-    with (
-        lv.Recorder(log_dir, **recorder_options(options)) if log_dir else contextlib.nullcontext() as recorder
-    ):
+
+    def step(optimizer, x, y):
+        optimizer.zero_grad()
+        loss = nn.functional.mse_loss(model(x), y)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        lv.log_scalars({"loss": loss})
+
+    recording = lv.Recorder(log_dir, **recorder_options(options)) if log_dir else contextlib.nullcontext()
+    with recording as recorder, ThreadPoolExecutor(1) as pool:
         if log_dir:
-            lv.torch.watch(model, optimizer, scaler=scaler, **options)
-        for x, y in zip(torch.tensor(job.x, device=DEVICE), torch.tensor(job.y, device=DEVICE), strict=True):
-            optimizer.zero_grad()
-            loss = nn.functional.mse_loss(model(x), y)
-            scaler.scale(loss).backward()
-            scaler.step(optimizer)
-            scaler.update()
-            lv.log_scalars({"loss": loss})
+            lv.torch.watch(model, optimizer, **options)
+        elsewhere = False
+        for number, batch in enumerate(
+            zip(*(torch.tensor(x, device=DEVICE) for x in (job.x, job.y)), strict=True), 1
+        ):
+            optimizer = torch_meddling.meddle(job, number, model) or optimizer
+            elsewhere ^= "go_on_in_another_thread" in job.meddling.get(number, ())
+            work = functools.partial(step, optimizer, *batch)
+            pool.submit(work).result() if elsewhere else work()
             if recorder and recorder.should_stop:
                 break
     return weights_of(model)
