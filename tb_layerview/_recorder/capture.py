@@ -1,4 +1,7 @@
-"""Collects what a traced step logs, where host calls are impossible, to leave with its outputs."""
+"""Collects what a traced step logs, where host calls are impossible, to leave with its outputs.
+
+Also knows which split a step logs to, if it names none.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+
+from tb_layerview._session.session import Session
 
 NOT_TAKEN, RUNNING = -(2**62), 1 - 2**62
 """What a step tensor holds for a branch that did not run, and for `step=None`."""
@@ -18,7 +23,7 @@ SCALARS = {"scalars": "batch", "epoch": "epoch"}
 class Captured(NamedTuple):
     kind: str
     """A kind of tensor, or one of `SCALARS`."""
-    split: str
+    split: str | None
     step: Any
     """A tensor, an int, or None for the step that is running."""
     values: dict[str, Any]
@@ -35,6 +40,24 @@ class Capture(NamedTuple):
 
     def is_innermost(self) -> bool:
         return sys.modules["tensorflow"].compat.v1.get_default_graph() is self.graph
+
+
+class _Pass:
+    split = "train"
+
+
+@contextlib.contextmanager
+def running_pass(session: Session, split: str) -> Iterator[None]:
+    running = session.extension(_Pass, _Pass)
+    outer, running.split = running.split, split
+    try:
+        yield
+    finally:
+        running.split = outer
+
+
+def split_in(session: Session, given: str | None) -> str:
+    return session.extension(_Pass, _Pass).split if given is None else given
 
 
 _local = threading.local()

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 from tb_layerview._core.kinds import KINDS, WEIGHTS
-from tb_layerview._core.limits import check_name
 from tb_layerview._core.series import check_choice
 from tb_layerview._measuring import tracing, trees
 from tb_layerview._recorder import active, capture, recorder, traced_calls
@@ -49,40 +48,41 @@ def due(step: Any = None) -> Any:
 
 
 @untraced
-def log_scalars(values: Mapping[str, Any], *, step: Any = None, split: str = "train") -> Any:
+def log_scalars(values: Mapping[str, Any], *, step: Any = None, split: str | None = None) -> Any:
     """`Recorder.log_scalars` on the recorder that is active when this runs, if any.
 
     It works in traced functions too. In TF1 graph mode it returns the op to run.
+    The default `split` is "train", or inside a Keras step that of the running pass.
     """
     return _log_scalars("scalars", values, step, split)
 
 
 @untraced
-def log_epoch(values: Mapping[str, Any], step: Any = None, split: str = "train") -> Any:
+def log_epoch(values: Mapping[str, Any], step: Any = None, split: str | None = None) -> Any:
     """`Recorder.log_epoch` on the recorder that is active when this runs, if any. See `log_scalars`."""
     return _log_scalars("epoch", values, step, split)
 
 
-def _log_scalars(kind: str, values: Mapping[str, Any], step: Any, split: str) -> Any:
+def _log_scalars(kind: str, values: Mapping[str, Any], step: Any, split: str | None) -> Any:
     if tracer := tracing.current():
         named = arguments.name_scalars(values)
-        return traced_calls.log(tracer, {kind: named}, step, check_name(split, "split"))
+        return traced_calls.log(tracer, {kind: named}, step, split)
     if session := active.current():
-        recorder.log_scalars(session, values, step, split, capture.SCALARS[kind])
+        recorder.log_scalars(session, values, step, capture.split_in(session, split), capture.SCALARS[kind])
         session.live.deliver()
     return None
 
 
 @untraced
-def log_tensors(tree: Any, *, kind: str = WEIGHTS, step: Any = None, split: str = "train") -> Any:
+def log_tensors(tree: Any, *, kind: str = WEIGHTS, step: Any = None, split: str | None = None) -> Any:
     """`Recorder.log_tensors` on the recorder that is active when this runs, if any.
 
     It works in traced functions too. In TF1 graph mode it returns the op to run.
     """
     if tracer := tracing.current():
         check_choice(kind, KINDS, "kind")
-        return traced_calls.log(tracer, {kind: trees.flatten(tree)}, step, check_name(split, "split"))
+        return traced_calls.log(tracer, {kind: trees.flatten(tree)}, step, split)
     if session := active.current():
-        recorder.log_tensors(session, tree, kind, step, split)
+        recorder.log_tensors(session, tree, kind, step, capture.split_in(session, split))
         session.live.deliver()
     return None

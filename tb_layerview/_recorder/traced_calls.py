@@ -11,6 +11,7 @@ import numpy as np
 
 from tb_layerview._core import messages
 from tb_layerview._core.errors import ArgumentTypeError
+from tb_layerview._core.limits import check_name
 from tb_layerview._core.tree import Node
 from tb_layerview._measuring.dispatch import adapter_for, adapter_of, unwrap
 from tb_layerview._measuring.tracing import Tracer
@@ -51,10 +52,14 @@ def due(tracer: Tracer, step: Any) -> Any:
 
 
 def log(
-    tracer: Tracer, groups: Mapping[str, Mapping[str, Any]], step: Any, split: str, nodes: Sequence[Node] = ()
+    tracer: Tracer,
+    groups: Mapping[str, Mapping[str, Any]],
+    step: Any,
+    split: str | None,
+    nodes: Sequence[Node] = (),
 ) -> Any:
     """`groups` holds values under kinds as `capture.Captured` has them. `nodes` are declared with them."""
-    step = _checked_step(step)
+    step, split = _checked_step(step), None if split is None else check_name(split, "split")
     groups = {
         kind: _checked_scalars(found) if kind in capture.SCALARS else found for kind, found in groups.items()
     }
@@ -90,13 +95,12 @@ def record(session: Session, entry: capture.Captured, running: int, *, of_jax: b
         if number == capture.NOT_TAKEN:
             return
         step = None if number in (None, capture.RUNNING) else arguments.check_step(number)
+        split = capture.split_in(session, entry.split)
         if entry.kind in capture.SCALARS:
-            recorder.log_scalars(
-                session, entry.values, step, entry.split, capture.SCALARS[entry.kind], running
-            )
+            recorder.log_scalars(session, entry.values, step, split, capture.SCALARS[entry.kind], running)
         else:
             at = running if step is None else step
-            user_trees.add(session, entry.values, entry.kind, at, entry.split, of_jax=of_jax)
+            user_trees.add(session, entry.values, entry.kind, at, split, of_jax=of_jax)
 
 
 def _capture(taken: capture.Capture, entry: capture.Captured) -> None:

@@ -155,7 +155,9 @@ class AuxCollector:
                     yield _aux_outputs.Unreachable(ACTIVATIONS, path), ops.zeros(())
                     continue
                 yield _aux_outputs.Activation(*place, False), self._backend.dense(reached)
-                mask = _internals.mask_of(output)
+                mask = self._taps.masks.get(id(output))
+                if mask is None or len(output.shape) != 3 or tuple(mask.shape) != tuple(output.shape)[:2]:
+                    mask = _internals.mask_of(output)
                 if ops.is_tensor(mask) and (mask := self.reach(mask)) is not None:
                     yield _aux_outputs.Activation(*place, True), ops.cast(mask, "bool")
             calls[path] += 1

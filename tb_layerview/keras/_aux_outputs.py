@@ -27,6 +27,8 @@ class RunningOnly(NamedTuple):
     """A log value whose metric cannot be repeated on one batch."""
 
     name: str
+    cause: str
+    """If it raised."""
 
 
 class MetricState(NamedTuple):
@@ -127,7 +129,7 @@ class Logged(NamedTuple):
 
     entry: int
     kind: str
-    split: str
+    split: str | None
     name: str | None
 
 
@@ -174,6 +176,10 @@ class AuxOutputs:
         arrays = iter(dispatch.fetch([tensor for entries in lists for _, tensor in entries]))
         for entries in lists:
             entries[:] = [(meaning, next(arrays)) for meaning, _ in entries]
+
+    def of_every_step(self) -> AuxOutputs:
+        """Without what only a snapshot reads."""
+        return AuxOutputs([entry for meaning in (*_SMALL, RunningOnly, Logged) for entry in self.of(meaning)])
 
     def of(self, meaning: type[M]) -> Iterator[tuple[M, Any]]:
         return iter(self._by_type.get(meaning, ()))

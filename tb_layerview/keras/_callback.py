@@ -82,12 +82,17 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
         self._embeddings = Embeddings.of(embeddings_freq, embeddings_metadata, self._settings.run.log_dir)
         self._steppers: dict[str, Stepper] = {}
         self._outermost: tuple[str, Caller] | None = None
+        self._nested: Caller | None = None
         self._recording: Recording | None = None
         self._epoch, self._stopped = 0, False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings and nothing of a run in progress."""
-        return {**vars(self), "_model": None, "_steppers": {}, "_outermost": None, "_recording": None}
+        return {
+            **vars(self),
+            "_steppers": {},
+            **dict.fromkeys(("_model", "_outermost", "_nested", "_recording")),
+        }
 
     @property
     def should_stop(self) -> bool:
@@ -96,27 +101,36 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
 
     def set_model(self, model: Any) -> None:
         check_model(getattr(model, "module", model) if not isinstance(model, keras.Model) else model)
-        super().set_model(model)
+        if not self._is_inside_fit():
+            super().set_model(model)
+
+    def set_params(self, params: Mapping[str, Any]) -> None:
+        if not self._is_inside_fit():
+            super().set_params(params)
 
     # No batch-end hook is overridden, since that would turn off Keras's asynchronous dispatch.
 
     def on_train_begin(self, logs: _Logs = None) -> None:
+        if self._is_inside_fit():
+            self._nested = Caller("keras", ["fit"])
+            return
         self._outermost, self._stopped = None, False
         self._embeddings.check(self.model)
         self._begin("train")
 
     def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
-        self._epoch = epoch
-        if recording := self._recording:
-            recording.begin_epoch(epoch, self._epoch_length())
+        if not self._is_nested():
+            self._epoch = epoch
+            if self._recording:
+                self._recording.begin_epoch(epoch, self._epoch_length())
 
     def on_train_batch_begin(self, batch: int, logs: _Logs = None) -> None:
         self._override_step("train")
 
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
-        if recording := self._recording:
+        if (recording := self._recording) and not self._is_nested():
             with recording.session.guard("Cannot record an epoch"):
-                recording.end_epoch(epoch, logs or {}, last=epoch + 1 == (self.params or {}).get("epochs"))
+                recording.end_epoch(epoch, logs or {})
                 self._embeddings.write(recording.session, recording.model, epoch)
 
     def on_train_end(self, logs: _Logs = None) -> None:
@@ -129,7 +143,7 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
         self._override_step("test")
 
     def on_test_end(self, logs: _Logs = None) -> None:
-        if recording := self._recording:
+        if (recording := self._recording) and not self._is_nested():
             with recording.session.guard("Cannot record an evaluation"):
                 recording.end_test(logs or {})
         self._end("test")
@@ -143,13 +157,24 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
     def on_predict_end(self, logs: _Logs = None) -> None:
         self._end("predict")
 
+    def _is_inside_fit(self) -> bool:
+        """A loop of the user's own that calls the hooks never is, since its end cannot be told."""
+        mode, caller = self._outermost or (None, None)
+        return bool(mode == "train" and caller and caller.is_running() and caller.variable("self"))
+
+    def _is_nested(self) -> bool:
+        """Whether the hook is of a `fit` inside the run's, such as a rate finder's."""
+        if self._nested and not self._nested.is_running():
+            self._nested = None
+        return self._nested is not None
+
     def _epoch_length(self) -> int | None:
         length: int | None = (self.params or {}).get("steps")
         return length
 
     def _begin(self, mode: str) -> None:
         if self._outermost and self._outermost[1].is_running():
-            if self._recording:
+            if self._recording and not self._is_nested():
                 self._recording.begin_pass(mode)
             return
         if self._recording:
@@ -158,7 +183,7 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
         self._outermost, self._recording = (mode, Caller("keras", ("fit", "evaluate", "predict"))), None
 
     def _override_step(self, mode: str) -> None:
-        if self._outermost is None:
+        if self._outermost is None or self._is_nested():
             return
         if self._recording is None:
             # Not before the first batch: until then, other callbacks may restore a checkpoint.
@@ -174,7 +199,7 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
         StepOverride.place(self._recording, mode)
 
     def _end(self, mode: str) -> None:
-        if self._outermost and self._outermost[0] == mode:
+        if self._outermost and self._outermost[0] == mode and not self._is_nested():
             recording, self._recording, self._outermost = self._recording, None, None
             if recording:
                 self._stopped |= recording.stopped

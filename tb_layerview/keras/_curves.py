@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from tb_layerview._core.guard import attempt
+from tb_layerview._core.guard import attempt, cause_of
 from tb_layerview._core.scalar_roles import LOSS, RATE, ScalarRole
 from tb_layerview._measuring.adapter import is_real
 from tb_layerview._measuring.dispatch import adapter_of, unwrap
@@ -31,6 +31,7 @@ _RUNNING_ONLY = (
     "only the running value is known. Its metric keeps state outside Keras variables, is updated in "
     "control flow, or is not updated in the step."
 )
+_CANNOT_REPEAT = "only the running value is known. Its metric fails on one batch alone ({})."
 _NOT_ADDITIVE = "its metric's state does not add up over batches, so each batch has a point of its own."
 
 
@@ -42,15 +43,14 @@ def numbers_in(logs: Any, notes: Notes) -> dict[str, Value]:
     """The logs that are numbers or short vectors. The rest is skipped, with one warning."""
     values: dict[str, Value] = {}
     for name, value in flat_logs(logs).items():
-        with attempt():
+        with attempt() as outcome:
             array = on_host(unwrap(value))
             if name and is_real(array.dtype) and 0 < array.size <= MAX_VECTOR:
                 values[name] = _value(array)
         if name not in values:
-            reason = (
-                f"The log value {name!r} is not recorded: it is not a number or up to {MAX_VECTOR:,} of them."
-            )
-            notes.warn(reason)
+            cause = f" ({cause_of(outcome.error)})" if outcome.error else ""
+            reason = f"it is not a number or up to {MAX_VECTOR:,} of them{cause}."
+            notes.warn(f"The log value {name!r} is not recorded: {reason}", topic=f"log value {name}")
     return values
 
 
@@ -100,12 +100,13 @@ class Curves:
         self._latest.update(own)
         self._add_states(aux, number)
 
-        running_only = {meaning.name for meaning, _ in aux.of(_aux_outputs.RunningOnly)}
+        running_only = dict(meaning for meaning, _ in aux.of(_aux_outputs.RunningOnly))
         for name, value in logs.items():
             if name in own or name in running_only or step.tier == PLAIN:
                 self._running[name] = value
                 if name in running_only:
-                    notes.label(name, _RUNNING_ONLY)
+                    cause = running_only[name]
+                    notes.label(name, _CANNOT_REPEAT.format(cause) if cause else _RUNNING_ONLY)
             else:
                 own[name] = value
                 self._means[name].add(value)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
+
+from tb_layerview._core import patches
 
 try:
     from keras.src.backend.common.masking import get_keras_mask
@@ -17,14 +19,21 @@ except ImportError:
         return getattr(tensor, "_keras_mask", None)
 
 
-_ABSENT = object()
-
 UNCOMPILED = {"_jit_compile": False, "_run_eagerly": True}
 """For `overriding`, to have Keras make a step function without compiling it."""
 
 
 def children(layer: Any) -> list[Any]:
     return list({id(child): child for child in layer._layers}.values())
+
+
+def all_layers(model: Any) -> list[Any]:
+    return list(model._flatten_layers())
+
+
+def around_building(wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Each call of any layer passes through `wrapper`, on the way to building it if it is unbuilt."""
+    return patches.around(keras.Layer, "_maybe_build", wrapper)
 
 
 def own_weights(layer: Any) -> list[Any]:
@@ -67,7 +76,7 @@ def leaf_metrics(model: Any) -> list[Any]:
     """Every metric that a step may update, including those that a `metrics` override leaves out."""
     parts = compiled_parts(model)
     found = [model._loss_tracker, *(metric for part in parts for metric in part.metrics), *model.metrics]
-    found += [metric for layer in model._flatten_layers() for metric in layer._metrics]
+    found += [metric for layer in all_layers(model) for metric in layer._metrics]
     return list({id(m): m for m in found if m is not None and not any(m is part for part in parts)}.values())
 
 
@@ -93,6 +102,11 @@ def optimized_variables(optimizer: Any) -> list[Any]:
 def batch_counter(optimizer: Any) -> Any:
     """The variable that counts batches; the public `iterations` counts updates."""
     return getattr(optimizer, "inner_optimizer", optimizer)._iterations
+
+
+def learning_rate(optimizer: Any) -> Any:
+    """The variable, or the schedule."""
+    return getattr(optimizer, "_learning_rate", None)
 
 
 def is_overwritten(variable: Any) -> bool:
@@ -121,27 +135,26 @@ def uses_nnx() -> bool:
     return bool(getattr(keras.config, "is_nnx_enabled", bool)())
 
 
-def overriding(target: Any, attributes: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
-    """Sets attributes for a while, past Keras's tracking, which would save them with the model."""
-    return overriding_each([(target, attributes)])
+def closed_over(function: Any, attribute: str, depth: int = 3) -> list[Any]:
+    """The compiled functions, known by an attribute, that Keras keeps in a step function's closure."""
+    if hasattr(function, attribute):
+        return [function]
+    cells = (getattr(function, "__closure__", None) or ()) if depth else ()
+    return [found for cell in cells for found in closed_over(cell.cell_contents, attribute, depth - 1)]
 
 
 @contextlib.contextmanager
-def overriding_each(overrides: Iterable[tuple[Any, Mapping[str, Any]]]) -> Iterator[None]:
-    before = []
+def overriding(target: Any, attributes: Mapping[str, Any]) -> Iterator[None]:
+    """Sets attributes for a while, past Keras's tracking, which would save them with the model."""
+    own = vars(target)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
     try:
-        for target, attributes in overrides:
-            own = vars(target)
-            for name, value in attributes.items():
-                before.append((own, name, own.get(name, _ABSENT)))
-                own[name] = value
         yield
     finally:
-        for own, name, value in reversed(before):
-            if value is _ABSENT:
-                own.pop(name, None)
-            else:
-                own[name] = value
+        own.update(before)
+        for name in attributes.keys() - before.keys():
+            del own[name]
 
 
 METRIC_ATTRIBUTES = ("_metrics", "_variables", "_tracker", "_fn_kwargs", "_tracked")

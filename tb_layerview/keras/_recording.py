@@ -2,40 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import weakref
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import keras
 
-from tb_layerview._core import marks
-from tb_layerview._events.storage import Location
-from tb_layerview._recorder import active, traced_calls
+from tb_layerview._core import marks, patches
+from tb_layerview._core.kinds import UPDATES
+from tb_layerview._media.stock_directories import stock_directories_of
+from tb_layerview._recorder import active, capture, traced_calls
 from tb_layerview._recorder.caller import Caller
 from tb_layerview._recorder.opening import open_run
 from tb_layerview._session import resuming
 from tb_layerview._training.model_tree import ModelTree
 from tb_layerview._training.step_monitor import StepMonitor, monitor_for
-from tb_layerview.keras import _backends, _internals, _run_config, _sights, _step_tensors
+from tb_layerview.keras import _backends, _internals, _progress, _run_config, _sights, _step_tensors
 from tb_layerview.keras._curves import Curves, numbers_in
+from tb_layerview.keras._graph import write_graph
 from tb_layerview.keras._layers import Layers, tree_of
 from tb_layerview.keras._settings import Settings
 from tb_layerview.keras._stepper import FULL, TAPPED_KINDS, Step, Stepper, Whole
 from tb_layerview.keras._stock_summaries import StockSummaries
-from tb_layerview.keras._training import Training
-from tb_layerview.keras._user_summaries import UserSummaries
+from tb_layerview.keras._training import Position, Training
 
-
-@dataclass
-class _Progress:
-    run: str
-    step: int
-
-
-_recorded: weakref.WeakKeyDictionary[Any, dict[Location, _Progress]] = weakref.WeakKeyDictionary()
-"""How far each model object has come in each `log_dir`."""
+_SAVERS = (keras.Model, "save"), (keras.Model, "save_weights"), (keras.saving, "save_model")
 
 
 class Recording:
@@ -53,116 +47,118 @@ class Recording:
         self._settings, self._steppers, self._fitting = settings, steppers, epoch is not None
         self._backend = _backends.current()
         options, iterations = settings.run, _run_config.iterations(model)
-        known = _recorded.setdefault(model, {}).get(options.log_dir)
-        evidence = resuming.Evidence((known.run, known.step) if known else None, iterations, epoch or 0)
-        if known and not self._fitting:
-            options = replace(options, request=resuming.Request("auto", None))
+        places = _progress.recorded.setdefault(model, {})
+        known, recorded = places.get(options.log_dir), None
+        if known:
+            recorded = known.run, known.step if self._fitting else known.step_of_weights(model)
+            options = options if self._fitting else replace(options, request=resuming.Request("auto", None))
+        evidence = resuming.Evidence(recorded, iterations, epoch or 0)
         found = functools.partial(_run_config.config, model, caller)
-        self.session = open_run(options, evidence, found, trains=self._fitting, mirrors=False)
-        start = self.session.start
-        self._progress = _recorded[model][options.log_dir] = _Progress(start.segment.run, start.step)
-        self._stock_summaries = StockSummaries(self.session, caller)
-        self._user_summaries = UserSummaries(self.session, settings.every)
+        self.session = session = open_run(options, evidence, found, trains=self._fitting, mirrors=False)
+        run, step = session.start.segment.run, session.start.step
+        if known is None or known.run != run or (self._fitting and known.step != step):
+            known = places[options.log_dir] = _progress.Progress(run, step)
+        self._progress = known
+        callbacks = caller.variable("callbacks")
+        self._overlaps = self._backend.runs_ahead and _internals.waits_for_no_batch(callbacks)
+        self._stock = StockSummaries(
+            stock_directories_of(session), options.log_dir, callbacks, settings.every
+        )
+        self._obstacles: dict[str, tuple[Any, str | None]] = {}
         self._monitor: StepMonitor | None = None
         self._training: Training | None = None
-        self._epoch, self._epochs = epoch or 0, epochs
-        self._epoch_length: int | None = None
+        self._position = Position(epoch or 0, epochs)
         self._evaluation: Curves | None = None
         self._validation_values: dict[str, Any] | None = None
         self._pass_begins = self.stopped = False
+        self._thread, self._saved_at = threading.current_thread(), -1
 
-        self.session.before_close.append(lambda: self._end(weights=False))
-        active.push(self.session, caller.is_running)
+        session.before_close.append(lambda: self._end(weights=False))
+        active.push(session, caller.is_running)
         if self._fitting:
-            self.session.writer.mark(marks.Iterations(start.step, iterations))
+            session.after_close.append((patched := contextlib.ExitStack()).close)
+            for owner, name in _SAVERS:
+                patched.enter_context(patches.around(owner, name, self._save))
 
     def execute(self, mode: str, original: Any, arguments: Sequence[Any], obstacle: str | None) -> Any:
         """Takes the place of one call of Keras's step function, and returns what that would."""
         backend, session = self._backend, self.session
-        obstacle = obstacle or backend.obstacle(self.model)
-        if obstacle:
-            return self._execute_whole(mode, original, arguments, obstacle)
-        state, batches = backend.batches(self.model, mode, arguments)
-        monitor = self._meet(mode, batches[0])
-        stepper, results = self._stepper(mode, original, monitor.tree), []
+        if self._obstacles.get(mode, [None])[0] is not original:
+            self._obstacles[mode] = original, backend.obstacle(self.model, original)
+        if obstacle := obstacle or self._obstacles[mode][1]:
+            # Keras's own function is then watched from outside, with a whole execution as one batch.
+            lost = [*TAPPED_KINDS, *[UPDATES] * (self.model.steps_per_execution > 1)]
+            kinds = [kind for kind in lost if kind in self._settings.kinds]
+            session.notes.missing(kinds or lost, f"{obstacle} Batch values are missing too.")
+        state, batches = (
+            (backend.state_in(arguments), [None])
+            if obstacle
+            else backend.batches(self.model, mode, arguments)
+        )
+        monitor = self._monitor or self._meet(mode, state, batches[0])
+        stepper = Whole(original, arguments) if obstacle else self._stepper(mode, original, state, monitor)
+        results, split = [], self._split(mode)
         for count, batch in enumerate(batches, 1):
-            with self._user_summaries.batch(stepper.summaries, self._split(mode)):
+            stepper.summaries.step = self._stock.step_of_summaries(split, session.step)
+            with capture.running_pass(session, split):
                 if mode == "train" and self._training:
                     step = self._training.step(stepper, state, batch, ends_execution=count == len(batches))
                     self._progress.step = session.step
                 else:
-                    first, self._pass_begins = self._pass_begins, False
-                    wanted = first and monitor.wants_evaluation(during_training=self._fitting)
-                    step = stepper.run(state, batch, snapshot=wanted)
-                    with session.guard("Cannot record a step"):
-                        self._after_inference(mode, step, batch, monitor)
-                        if first and self._fitting:
-                            with monitor.inspecting():
-                                sight = _sights.of_batch(batch, on_device=wanted)
-                                monitor.evaluated(session.step, "validation", None, sight)
+                    step = self._infer(mode, stepper, state, batch, monitor)
+                for entry in _step_tensors.logged(step):
+                    traced_calls.record(session, entry, session.step)
+            with session.guard("Cannot write the step's own summaries"):
+                self._stock.pass_on(split, stepper.summaries.take())
             state = step.state
             results.append(step.outputs)
-        self._end_execution(mode)
-        if mode == "predict" and len(results) > 1:
-            results = [keras.tree.map_structure(lambda *parts: keras.ops.concatenate(parts), *results)]
-        return backend.returned(results[-1], state)
+        if mode == "train":
+            self._decide_to_stop()
+        if mode == "test" and self._evaluation:
+            with session.guard("Cannot record the scalars"):
+                self._evaluation.end_execution(session.step)
+        return backend.returned(mode, results, state)
 
-    def _execute_whole(self, mode: str, original: Any, arguments: Sequence[Any], obstacle: str) -> Any:
-        """Where steps cannot be run one by one, Keras's own function is watched from outside."""
-        kinds = [kind for kind in TAPPED_KINDS if kind in self._settings.kinds]
-        self.session.notes.missing(kinds or TAPPED_KINDS, f"{obstacle} Batch values are missing too.")
-        state = self._backend.state_in(arguments)
-        monitor = self._meet(mode, None)
-        whole = Whole(original, arguments)
-        if mode == "train" and self._training:
-            self.session.step += self.model.steps_per_execution - 1
-            step = self._training.step(whole, state, None, ends_execution=True)
-            self._progress.step = self.session.step
-        else:
-            step = whole.run(state, None, snapshot=False)
-            with self.session.guard("Cannot record a step"):
-                self._after_inference(mode, step, None, monitor)
-        self._end_execution(mode)
-        return self._backend.returned(step.outputs, step.state)
-
-    def _meet(self, mode: str, batch: Any) -> StepMonitor:
+    def _meet(self, mode: str, state: Any, batch: Any) -> StepMonitor:
         """Finds the layers at the first batch, before it has changed anything."""
-        if self._monitor is not None:
-            return self._monitor
-        session, settings = self.session, self._settings
-        tree = ModelTree(Layers(), all_layers={"": self.model})
-        with session.guard("Cannot find the model's layers"):
-            if batch is not None and not _internals.is_built(self.model):
+        session = self.session
+        if batch is not None and not _internals.is_built(self.model):
+            with session.guard("Cannot build the model before its first step"):
                 self._backend.build(self.model, mode, batch)
-            tree = tree_of(self.model, selection=settings.selection)
         curves = self._curves("train", session.step)
-        monitor = self._monitor = monitor_for(session, tree, settings.kinds, curves.add_ours)
+        monitor = self._monitor = monitor_for(session, self._tree(), self._settings.kinds, curves.add_ours)
         if self._fitting:
-            overlaps = self._backend.runs_ahead and _internals.waits_for_no_batch(
-                self.caller.variable("callbacks")
+            stale = self._backend.stale_gradients(self.model, monitor, session.before_close.append)
+            self._training = Training(
+                self.model, session.steps, self._position, monitor, curves, stale, overlaps=self._overlaps
             )
-            self._training = Training(self.model, session, monitor, curves, self._epochs, overlaps=overlaps)
-            self._training.epoch, self._training.epoch_length = self._epoch, self._epoch_length
+            self._follow(self._training, state)
             monitor.has_first_weights = bool(session.start.continues and session.step)
-            if settings.write_graph and not session.start.continues:
-                self._stock_summaries.graph(self.model)
+            if self._settings.write_graph and not (session.start.continues or self._stock.is_left_to_stock):
+                write_graph(session, self.model)
         return monitor
 
-    def _stepper(self, mode: str, original: Any, tree: ModelTree) -> Stepper:
-        stepper, settings = self._steppers.get(mode), self._settings
-        if stepper is None or stepper.model is not self.model or stepper.original is not original:
-            windows = bool(settings.every) and (settings.every != 1 or self.model.steps_per_execution > 1)
-            stepper = self._steppers[mode] = Stepper(
-                self.model,
-                mode,
-                original,
-                tree,
-                self._backend,
-                settings.kinds,
-                windows,
-                self.session.notes,
-            )
-        stepper.notes = self.session.notes
+    def _tree(self) -> ModelTree:
+        with self.session.guard("Cannot find the model's layers"):
+            return tree_of(self.model, selection=self._settings.selection)
+        return ModelTree(Layers(), all_layers={"": self.model})
+
+    def _follow(self, training: Training, state: Any) -> None:
+        with self.session.guard("Cannot read the optimizer"):
+            self.session.writer.mark(marks.Iterations(self.session.step, training.follow_optimizer(state)))
+
+    def _stepper(self, mode: str, original: Any, state: Any, monitor: StepMonitor) -> Stepper:
+        stepper, model, every = self._steppers.get(mode), self.model, self._settings.every
+        if stepper is None or not stepper.is_for(model, original):
+            if mode == "train" and self._training and self.session.step > self.session.start.step:
+                self._training.finish_step()
+                monitor.tree = self._tree()
+                self._follow(self._training, state)
+            windows = bool(every) and (every != 1 or model.steps_per_execution > 1)
+            stepper = Stepper(model, mode, original, monitor.tree, monitor.kinds, windows, monitor.notes)
+            if isinstance(original, Stepper) and original.records_as(stepper):
+                stepper = original
+        self._steppers[mode], stepper.notes = stepper, monitor.notes
         return stepper
 
     def _curves(self, split: str, position: int) -> Curves:
@@ -171,22 +167,29 @@ class Recording:
     def _split(self, mode: str) -> str:
         return "validation" if mode == "test" and self._fitting else mode
 
-    def _after_inference(self, mode: str, step: Step, batch: Any, monitor: StepMonitor) -> None:
-        session = self.session
-        if mode == "test" and self._evaluation:
-            self._evaluation.add(step, session.step)
-        for entry in _step_tensors.logged(step, session.step):
-            traced_calls.record(session, entry, session.step)
-        if step.tier == FULL:
-            activations = _step_tensors.activations(step, batch, monitor, session.notes)
-            monitor.evaluated(session.step, self._split(mode), activations)
+    def _infer(
+        self, mode: str, stepper: Stepper | Whole, state: Any, batch: Any, monitor: StepMonitor
+    ) -> Step:
+        first, self._pass_begins, number = self._pass_begins, False, self.session.step
+        wanted = first and monitor.wants_evaluation(during_training=self._fitting)
+        step = stepper.run(state, batch, snapshot=wanted)
+        with monitor.notes.guard("Cannot record a step"):
+            if mode == "test" and self._evaluation:
+                self._evaluation.add(step, number)
+            if step.tier == FULL:
+                monitor.evaluated(number, self._split(mode), _step_tensors.activations(step, batch, monitor))
+            if first and self._fitting and batch is not None:
+                with monitor.inspecting():
+                    monitor.evaluated(number, "validation", None, _sights.of_batch(batch, on_device=wanted))
+        return step
 
-    def _end_execution(self, mode: str) -> None:
-        if mode == "train":
-            self._decide_to_stop()
-        if mode == "test" and self._evaluation:
-            with self.session.guard("Cannot record the scalars"):
-                self._evaluation.end_execution(self.session.step)
+    def _save(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if threading.current_thread() is self._thread and self._training and self.caller.is_running():
+            with self.session.guard("Cannot write the log at a checkpoint"):
+                self._training.end_window()
+            self.session.checkpoint()
+            self._saved_at = self.session.step
+        return save(*args, **kwargs)
 
     def _decide_to_stop(self) -> None:
         if self.session.should_stop():
@@ -194,12 +197,10 @@ class Recording:
 
     def begin_epoch(self, epoch: int, length: int | None) -> None:
         self.session.writer.mark(marks.EpochStart(self.session.step, epoch))
-        self._epoch, self._epoch_length, self._validation_values = epoch, length, None
-        if self._training:
-            self._training.epoch, self._training.batch = epoch, 0
-            self._training.epoch_length = length or self._training.epoch_length
+        self._position.epoch, self._position.batch, self._validation_values = epoch, 0, None
+        self._position.length = length or self._position.length
 
-    def end_epoch(self, epoch: int, logs: Mapping[str, Any], *, last: bool) -> None:
+    def end_epoch(self, epoch: int, logs: Mapping[str, Any]) -> None:
         if self._training:
             self._training.finish_step()
         values = numbers_in(logs, self.session.notes)
@@ -213,13 +214,16 @@ class Recording:
             ] = value
         for split, own in by_split.items():
             self.session.scalars.add(own, self.session.step, split, "epoch")
-            self._stock_summaries.epoch(split, own, epoch)
+            self._stock.epoch(split, own, epoch)
         self.session.writer.mark(marks.EpochEnd(self.session.step, epoch))
         # Skipped steps leave the optimizer's count behind, so it is pinned afresh.
         self.session.writer.mark(marks.Iterations(self.session.step, _run_config.iterations(self.model)))
         if self._training:
             self._decide_to_stop()
-            self._training.end_epoch(last=last or self.model.stop_training)
+            self._training.end_epoch()
+            self._progress.end_epoch(self.model)
+        if self._saved_at == self.session.step:  # An earlier callback has saved this epoch's end.
+            self.session.checkpoint()
 
     def begin_pass(self, mode: str) -> None:
         if self._training:

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from tb_layerview._core.guard import attempt
+from tb_layerview._core.guard import attempt, cause_of
 from tb_layerview._measuring.dispatch import adapter_for
 from tb_layerview.keras import _aux_outputs, _internals
 from tb_layerview.keras._taps import Taps, Update
@@ -36,9 +36,10 @@ def metric_outputs(taps: Taps, logs: Any, reach: Reach, *, states: bool) -> Iter
         updates.setdefault(id(update.metric), []).append(update)
 
     done: set[str] = set()
+    causes: dict[int, str] = {}
     for number, calls in updates.items():
         metric = calls[0].metric
-        with attempt():  # The metric is then labelled as having no batch values.
+        with attempt() as outcome:
             if state := _added(metric, taps, len(calls)):
                 total, count = state
                 result = total / count if count else count
@@ -59,8 +60,11 @@ def metric_outputs(taps: Taps, logs: Any, reach: Reach, *, states: bool) -> Iter
             )
             if states:
                 yield from _state_outputs(metric, calls, state)
-    for name in {name for linked in names.values() for name in linked} - done:
-        yield _aux_outputs.RunningOnly(name), ops.zeros(())
+        if outcome.error:
+            causes[number] = cause_of(outcome.error)
+    for (number, _), linked in names.items():
+        for name in set(linked) - done:
+            yield _aux_outputs.RunningOnly(name, causes.get(number, "")), ops.zeros(())
 
 
 def _names(taps: Taps, values: Mapping[str, Any]) -> dict[tuple[int, str | None], list[str]]:

@@ -6,9 +6,9 @@ from typing import Any
 
 import keras
 
-from tb_layerview._core.guard import attempt
 from tb_layerview._recorder.caller import Caller
 from tb_layerview._session.arguments import check_config
+from tb_layerview._training.step_report import Read
 from tb_layerview.keras import _internals
 from tb_layerview.keras._curves import on_host
 
@@ -17,11 +17,11 @@ _OPTIMIZER_SETTINGS = (
 )  # fmt: skip
 
 
-def iterations(model: Any) -> int:
+def iterations(model: Any, read: Read = lambda variable: variable.value) -> int:
     """The batches that the model's optimizer has seen; 0 without a Keras optimizer."""
-    with attempt():
-        return int(on_host(_internals.batch_counter(model.optimizer).value))
-    return 0
+    if not isinstance(getattr(model, "optimizer", None), keras.optimizers.Optimizer):
+        return 0
+    return int(on_host(read(_internals.batch_counter(model.optimizer))))
 
 
 def config(model: Any, caller: Caller) -> dict[str, Any]:
@@ -34,15 +34,15 @@ def config(model: Any, caller: Caller) -> dict[str, Any]:
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     if optimizer is not None:
         found["optimizer"] = type(optimizer).__name__
-        with attempt():  # A custom optimizer need not have a config.
-            settings = optimizer.get_config()
-            found.update((name, settings[name]) for name in _OPTIMIZER_SETTINGS if settings.get(name))
-            rate = settings["learning_rate"]
-            found["learning_rate"] = float(f"{rate:.7g}") if isinstance(rate, float) else rate["class_name"]
+    if isinstance(optimizer, keras.optimizers.Optimizer):
+        found.update((name, x) for name in _OPTIMIZER_SETTINGS if (x := getattr(optimizer, name, None)))
+        rate = _internals.learning_rate(optimizer)
+        is_number = isinstance(rate, keras.Variable)
+        found["learning_rate"] = float(f"{on_host(rate.value):.7g}") if is_number else type(rate).__name__
     return check_config(found)
 
 
 def _batch_size(caller: Caller) -> int | None:
-    with attempt():
-        return int(caller.variable("batch_size") or caller.variable("epoch_iterator").data_adapter.batch_size)
-    return None
+    adapter = getattr(caller.variable("epoch_iterator"), "data_adapter", None)
+    size = caller.variable("batch_size") or getattr(adapter, "batch_size", None)
+    return int(size) if size else None

@@ -18,7 +18,7 @@ from tb_layerview._training.activations import Activations
 from tb_layerview._training.losses import ROWS, LossCall
 from tb_layerview._training.model_tree import ModelTree
 from tb_layerview._training.step_report import Sight
-from tb_layerview.keras import _aux_outputs, _internals, _run_config
+from tb_layerview.keras import _aux_outputs, _internals
 from tb_layerview.keras._aux_outputs import AuxOutputs
 
 _MOST_ELEMENTS = 2**16
@@ -54,7 +54,7 @@ def add_data(activations: Activations, aux: AuxOutputs, batch: Any) -> None:
     activations.add_data(OUTPUTS, {"": outputs["0"]} if list(outputs) == ["0"] else outputs, stable=True)
 
 
-def settings_of(step: int, model: Any) -> list[seen.Optimizer]:
+def settings_of(step: int, model: Any, iterations: int) -> list[seen.Optimizer]:
     """Before the first step. A step of the user's own may use optimizers that the model was not given."""
     optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
     if optimizer is None:
@@ -62,7 +62,7 @@ def settings_of(step: int, model: Any) -> list[seen.Optimizer]:
     keeps_state = not isinstance(optimizer, keras.optimizers.SGD) or bool(optimizer.momentum)
     numbers = [getattr(optimizer, name, None) for name in ("weight_decay", "epsilon")]
     decay, epsilon = (float(x) if isinstance(x, (int, float)) else None for x in numbers)
-    count = _run_config.iterations(model) if keeps_state and not _internals.has_own_step(model) else None
+    count = iterations if keeps_state and not _internals.has_own_step(model) else None
     return [seen.Optimizer(step, "keras", type(optimizer).__name__, "", count, None, decay, epsilon)]
 
 

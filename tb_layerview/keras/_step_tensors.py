@@ -40,14 +40,14 @@ def gradients(step: Step, tree: ModelTree, notes: Notes) -> dict[str, Any]:
     return found
 
 
-def activations(step: Step, batch: Any, monitor: StepMonitor, notes: Notes) -> Activations:
+def activations(step: Step, batch: Any, monitor: StepMonitor) -> Activations:
     """The layers' outputs, and the batch's data where that is recorded."""
     calls: dict[tuple[str, int, str, int], list[Any]] = defaultdict(lambda: [None, None])
     for meaning, tensor in step.aux.of(_aux_outputs.Activation):
         calls[meaning.path, meaning.output, meaning.name, meaning.call][meaning.is_mask] = tensor
     for path, arrays in step.relayed.items():
         calls.update(((path, 0, "", -1 - i), [array, None]) for i, array in enumerate(arrays))
-    found = Activations(monitor.tree)
+    found, notes = Activations(monitor.tree), monitor.notes
     functions = {called.path: called.function for called, _ in step.aux.of(_aux_outputs.Called)}
     if DATA in monitor.kinds:
         with notes.guard(UNREADABLE):
@@ -62,13 +62,13 @@ def activations(step: Step, batch: Any, monitor: StepMonitor, notes: Notes) -> A
     return found
 
 
-def logged(step: Step, number: int) -> list[Captured]:
+def logged(step: Step) -> list[Captured]:
     """What `log_scalars` and `log_tensors` were given inside a step compiled by XLA."""
-    entries: dict[tuple[int, str, str], dict[str | None, Any]] = defaultdict(dict)
+    entries: dict[tuple[int, str, str | None], dict[str | None, Any]] = defaultdict(dict)
     for meaning, tensor in step.aux.of(_aux_outputs.Logged):
         entries[meaning.entry, meaning.kind, meaning.split][meaning.name] = tensor
     return [
-        Captured(kind, split, named.get(None, number), {n: x for n, x in named.items() if n is not None})
+        Captured(kind, split, named.get(None), {n: x for n, x in named.items() if n is not None})
         for (_, kind, split), named in entries.items()
     ]
 

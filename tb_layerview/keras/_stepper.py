@@ -17,10 +17,10 @@ from tb_layerview._measuring import tracing
 from tb_layerview._recorder import capture
 from tb_layerview._session.notes import Notes
 from tb_layerview._training.model_tree import ModelTree
-from tb_layerview.keras import _replay, _set_up
+from tb_layerview.keras import _backends, _replay, _set_up, _traces
 from tb_layerview.keras._aux_collector import AuxCollector, numeric_outputs
 from tb_layerview.keras._aux_outputs import AuxOutputs, Legend
-from tb_layerview.keras._backends.base import Around, Backend, StepFunction
+from tb_layerview.keras._backends.base import ONE_TRACE, Around, StepFunction, Summaries
 from tb_layerview.keras._check_cost import CheckCost
 from tb_layerview.keras._layers import is_recurrent
 from tb_layerview.keras._taps import Taps
@@ -46,8 +46,15 @@ class Step:
     """The seconds, and the part of them that is estimated, as in the engine's `Timing`."""
 
 
+class _TraceMatters(Exception):
+    """Another trace of the step would compute something else."""
+
+
 class Stepper:
-    """Outlives a `fit`, so that the next one with the same callback compiles nothing."""
+    """Outlives a `fit`, so that the next one with the same callback compiles nothing.
+
+    If the trace matters, one function runs every step, and the model keeps it in the place of Keras's.
+    """
 
     def __init__(
         self,
@@ -55,17 +62,17 @@ class Stepper:
         mode: str,
         original: Any,
         tree: ModelTree,
-        backend: Backend,
         kinds: frozenset[str],
         windows: bool,
         notes: Notes,
     ) -> None:
         """`original` is Keras's own function. With `windows`, points span several batches."""
         self.model, self.original, self.notes = model, original, notes
-        self._mode, self._tree, self._backend = mode, tree, backend
+        self._mode, self._tree, self._backend = mode, tree, _backends.current()
+        self._made_for = self._parts()
         self._kinds = kinds if mode == "train" else kinds - {GRADIENTS}
         self._windows = windows
-        self.summaries = backend.summaries(model)
+        self.summaries = self._backend.summaries(model)
         self._legend, self._cost = Legend(), CheckCost()
         self._functions: dict[str, StepFunction] = {}
         self._broken: dict[str, str] = {}
@@ -75,12 +82,41 @@ class Stepper:
         """Of the batches that each function has run on."""
         self._metrics: dict[int, Any] = {}
         self._relayed: dict[str, list[Any]] | None = None
+        self._settings = _traces.FirstSettings(model)
+        self._arguments: Any = None
+        self._has_one_trace = False
+
+    def __call__(self, *arguments: Any) -> Any:
+        """As Keras's function, for calls that nobody watches."""
+        state, batches = self._backend.batches(self.model, self._mode, arguments)
+        results = []
+        for batch in batches:
+            outputs, _, state = self._untapped(state, batch)
+            results.append(outputs)
+        return self._backend.returned(self._mode, results, state)
+
+    def is_for(self, model: Any, original: Any) -> bool:
+        same = model is self.model and original in (self, self.original)
+        return same and [*map(id, self._made_for)] == [*map(id, self._parts())]
+
+    def _parts(self) -> list[Any]:
+        """Those that a step looks up each time it runs. One that is traced looks up none."""
+        traced = self._backend.traces and self._backend.is_compiled(self.model)
+        return [] if traced else [getattr(self.model, "optimizer", None), *self.model.trainable_variables]
+
+    def records_as(self, other: Stepper) -> bool:
+        mine, theirs = ((x._kinds, x._windows, [*x._tree.layers, *x._tree.weights]) for x in (self, other))
+        return mine == theirs
+
+    def _untapped(self, state: Any, batch: Any) -> tuple[Any, dict[str, Any], Any]:
+        step = self.run(state, batch, snapshot=False)
+        return step.outputs, {}, step.state
 
     def run(self, state: Any, batch: Any, *, snapshot: bool) -> Step:
         """Raises only what the untapped step raises."""
         # Without host calls, `due` inside the step is true in the snapshot's function alone.
         differs = self._kinds.intersection(TAPPED_KINDS) or not self._backend.host_calls_work(self.model)
-        tiers = [FULL] if snapshot and differs else []
+        tiers = [FULL] if (snapshot or self._has_one_trace) and differs else []
         tiers += [LIGHT] if self._mode != "predict" else []
         failed: dict[str, str] = {}
         for tier in tiers:
@@ -91,15 +127,18 @@ class Stepper:
             self._tracing = False
             with attempt() as outcome:
                 self._make(tier)
-                if tier == FULL or not self._shapes[tier]:
+                if (tier == FULL and not self._has_one_trace) or not self._shapes[tier]:
                     optimizers = self._taps.optimizers.values() if self._taps else ()
                     unchanged = self._backend.watch_state(self.model, optimizers, state)
                 step = self._call(tier, state, batch)
             if outcome.error is None:
                 break
+            if isinstance(outcome.error, _TraceMatters) and not self._is_traced_already():
+                self._has_one_trace = True
+                return self.run(state, batch, snapshot=snapshot)
             if not self._may_repeat(tier, outcome.error, unchanged):
                 raise outcome.error
-            failed[tier] = cause_of(outcome.error)
+            failed[tier] = ONE_TRACE if isinstance(outcome.error, _TraceMatters) else cause_of(outcome.error)
         else:
             self._make(PLAIN)
             step = self._call(PLAIN, state, batch)
@@ -107,11 +146,20 @@ class Stepper:
         self._broken.update(failed)
         for tier in reversed(failed):
             self._report(tier)
+        own, name = vars(self.model), f"{self._mode}_function"
+        if self._has_one_trace and step.tier != PLAIN and own[name] is self.original:
+            own[name] = self
+        if step.tier == FULL and not snapshot:
+            step.tier, step.aux, step.relayed = LIGHT, step.aux.of_every_step(), {}
         return step
 
     def needs_compile(self, batch: Any) -> bool:
         """Whether the snapshot's function has been compiled, but not for this batch."""
-        return bool(self._shapes[FULL]) and self._shape_of(batch) not in self._shapes[FULL]
+        shapes = self._shapes[FULL]
+        return bool(shapes) and not self._has_one_trace and self._shape_of(batch) not in shapes
+
+    def _is_traced_already(self) -> bool:
+        return isinstance(self.original, Stepper) or self._backend.has_traced(self.original)
 
     def _shape_of(self, batch: Any) -> object:
         if not self._backend.compiles_each_shape(self.model):
@@ -125,7 +173,7 @@ class Stepper:
         text = f"{type(error).__name__} {error}".lower().replace("_", "")
         memory = any(sign in text for sign in ("memory", "resourceexhausted"))
         compiling = not self._shapes[tier] and self._backend.is_compiled(self.model)
-        with attempt():
+        with self.notes.guard("Cannot tell whether a failed step has changed the model"):
             return (memory or compiling) and unchanged is not None and unchanged()
         return False
 
@@ -139,6 +187,8 @@ class Stepper:
             self.notes.warn(f"The {reason}")
 
     def _make(self, tier: str) -> None:
+        if tier == PLAIN and isinstance(self.original, Stepper):
+            self._functions[tier] = self.original._untapped
         if tier not in self._functions:
             around = None if tier == PLAIN else self._around(tier == FULL)
             make = self._backend.function
@@ -147,13 +197,14 @@ class Stepper:
     def _call(self, tier: str, state: Any, batch: Any) -> Step:
         relayed: dict[str, list[Any]] = {}
         self._relayed, began = relayed if tier == FULL else None, time.perf_counter()
+        self._arguments = state, batch
         try:
             outputs, keyed, state = self._functions[tier](state, batch)
             if tier == FULL:
                 self._backend.await_step(state)
             tracing.await_host_calls()
         finally:
-            self._relayed = None
+            self._relayed = self._arguments = None
         shape, traced, self._traced = self._shape_of(batch), self._traced, False
         first_run = traced or (shape not in self._shapes[tier] and self._backend.is_compiled(self.model))
         self._shapes[tier].add(shape)
@@ -192,7 +243,7 @@ class Stepper:
                     contextlib.ExitStack() as stack,
                 ):
                     logged = [] if host_calls else stack.enter_context(capture.capturing(full))
-                    outputs = run()
+                    outputs = run() if region is None else self._trace(run, region, FULL if full else LIGHT)
                 with self._cost:
                     aux = self._collect(collector, taps, outputs, logged, full)
             finally:
@@ -203,6 +254,21 @@ class Stepper:
             return outputs, self._legend.keyed(aux)
 
         return around
+
+    def _trace(self, run: Callable[[], Any], region: Any, tier: str) -> Any:
+        if self._has_one_trace:
+            return run()
+        shapes = keras.tree.map_structure(lambda x: str(getattr(x, "shape", "")), self._arguments)
+        with self._settings.restored(tier, repr(shapes)):
+            if self._shapes[FULL] or self._shapes[LIGHT]:
+                return run()
+            with _traces.SideEffects(self.model) as effects, self._backend.new_variables() as made:
+                outputs = run()
+            # Variables that a trace makes get their values only if it succeeds. The next one is judged.
+            if not made and (effects.found() or self._backend.has_random_stream(self.model, region)):
+                effects.undo()
+                raise _TraceMatters
+            return outputs
 
     def _tapped_layers(self) -> dict[str, Any]:
         layers = {p: x for p, x in self._tree.all_layers.items() if p and ACTIVATIONS in self._kinds}
@@ -254,12 +320,13 @@ class Whole:
     """One call of Keras's own function, with the arguments that Keras gave."""
 
     def __init__(self, original: Any, arguments: Sequence[Any]) -> None:
-        self._original, self._arguments = original, arguments
+        self._original, self._arguments, self.summaries = original, arguments, Summaries()
 
     def needs_compile(self, batch: Any) -> bool:
         return False
 
     def run(self, state: Any, batch: Any, *, snapshot: bool) -> Step:
         began, result = time.perf_counter(), self._original(*self._arguments)
+        tracing.await_host_calls()
         outputs, state = (result, None) if state is None else result
         return Step(outputs, state, AuxOutputs([]), PLAIN, began, first_run=False)

@@ -1,4 +1,4 @@
-"""What the stock callback would write for TensorBoard's own tabs."""
+"""What the stock callback would write for TensorBoard's own tabs, the user's `tf.summary` calls included."""
 
 from __future__ import annotations
 
@@ -8,37 +8,46 @@ from typing import Any
 import keras
 
 from tb_layerview._events import summaries
-from tb_layerview._events.storage import locate
-from tb_layerview._media.stock_directories import stock_directories_of
-from tb_layerview._recorder.caller import Caller
-from tb_layerview._session.session import Session
+from tb_layerview._events.storage import Location, locate
+from tb_layerview._media.stock_directories import StockDirectories
 from tb_layerview._writing import points
-from tb_layerview.keras._graph import write_graph
+from tb_layerview._writing.writer import Rank
 
 
 class StockSummaries:
     """Writes nothing where a stock callback does, and claims that one's directories for the run."""
 
-    def __init__(self, session: Session, caller: Caller) -> None:
-        self._session = session
-        self._left_to_stock = any(
-            isinstance(callback, keras.callbacks.TensorBoard) and _same(callback.log_dir, session)
-            for callback in getattr(caller.variable("callbacks"), "callbacks", ())
+    def __init__(
+        self, directories: StockDirectories, log_dir: Location, callbacks: Any, every: int | None
+    ) -> None:
+        self._directories, self._every, self._batches = directories, every, 0
+        self.is_left_to_stock = any(
+            isinstance(callback, keras.callbacks.TensorBoard) and _same(callback.log_dir, log_dir)
+            for callback in getattr(callbacks, "callbacks", ())
         )
-        if self._left_to_stock:
-            stock_directories_of(session).claim("")
+        if self.is_left_to_stock:
+            directories.claim("")
 
     def epoch(self, split: str, values: Mapping[str, Any], epoch: int) -> None:
-        if values and not self._left_to_stock:
+        if values and not self.is_left_to_stock:
             flat = {f"epoch_{n}": x for name, value in values.items() for n, x in points.expand(name, value)}
-            stock_directories_of(self._session).events(split, lambda: summaries.frame_scalars(flat, epoch))
+            self._directories.events(split, lambda: summaries.frame_scalars(flat, epoch))
 
-    def graph(self, model: Any) -> None:
-        if not self._left_to_stock:
-            write_graph(self._session, model)
+    def step_of_summaries(self, split: str, done: int) -> int | None:
+        """Of the next batch's, if they are written. As with the stock callback, by "epoch" none are."""
+        training = split == "train"
+        self._batches += not training
+        count = done + 1 if training else self._batches
+        return done + training if self._every and count % self._every == 0 else None
+
+    def pass_on(self, split: str, frames: bytes) -> None:
+        if frames:
+            self._directories.events(
+                self._directories.apart(split), lambda: frames, len(frames), Rank.SNAPSHOT
+            )
 
 
-def _same(log_dir: str, session: Session) -> bool:
-    if session.log_dir.appendable:
-        return "://" not in log_dir and locate(log_dir) == session.log_dir
-    return log_dir.rstrip("/") == str(session.log_dir)
+def _same(theirs: str, ours: Location) -> bool:
+    return (
+        "://" not in theirs and locate(theirs) == ours if ours.appendable else theirs.rstrip("/") == str(ours)
+    )

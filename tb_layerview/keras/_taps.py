@@ -5,17 +5,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import keras
 from keras import ops
 
+from tb_layerview._core import patches
 from tb_layerview._measuring.units import FUNCTIONS
-from tb_layerview.keras import _internals
-from tb_layerview.keras._shared_taps import in_this_thread
+from tb_layerview.keras import _internals, _switches
 
 _Tap = Callable[..., Any]
+_MASKS = ("attention_mask", "padding_mask", "mask")
+"""Keys of a dictionary of features. Zero is padding."""
 
 
 class Update(NamedTuple):
@@ -49,6 +52,8 @@ class Taps:
     ) -> None:
         """In an `eager` step, repeating a metric's update is slow enough to be worth avoiding."""
         self.outputs: list[tuple[str, Any]] = []
+        self.masks: dict[int, Any] = {}
+        """Those that came in a dictionary beside an output, by the `id` of the output."""
         self.updates: list[Update] = []
         self.results: list[tuple[Any, Any]] = []
         self.increments: list[tuple[int, Any]] = []
@@ -69,15 +74,14 @@ class Taps:
         self._applying: list[bool] = []
         self._metrics: set[int] = set()
         self._stack = contextlib.ExitStack()
-        self._taps: list[tuple[Any, dict[str, _Tap]]] = []
+        self._taps: list[_switches.Tap] = []
         for path, layer in layers.items():
             name = "quantized_call" if getattr(layer, "quantization_mode", None) else "call"
-            self._add(layer, {name: self._layer_tap(path, getattr(layer, name))})
+            self._add(layer, name, functools.partial(self._layer_tap, path))
         for name, optimizer in self.optimizers.items():
-            self._add(optimizer, self._optimizer_taps(name, optimizer))
-        for part in _internals.compiled_parts(model):
-            if not part.built:
-                self._add(part, {"build": self._build_tap(part.build)})
+            self._add(optimizer, "apply", functools.partial(self._apply_tap, name))
+            self._add(optimizer, "stateless_apply", functools.partial(self._stateless_apply_tap, name))
+        self._unbuilt = _internals.compiled_parts(model)
         self._tap_metrics()
         losses = _held(model, keras.losses.Loss)
         self._losses = {id(loss): name for name, loss in losses.items() if _internals.has_own_step(model)}
@@ -85,23 +89,24 @@ class Taps:
     @contextlib.contextmanager
     def installed(self, *, inspects: bool) -> Iterator[None]:
         """With `inspects`, the calls of losses and activation functions are collected too."""
-        self._tap_metrics_if_unbuilt()
+        if self._unbuilt:  # Another function's trace may have built the compiled metrics since.
+            self._tap_metrics()
+        builds = [_switches.Tap.on(part, "build", self._build_tap) for part in self._unbuilt]
         with self._stack:
-            self._stack.enter_context(_internals.overriding_each(self._taps))
+            self._stack.enter_context(_switches.placed([*self._taps, *builds]))
             if self._losses or inspects:
                 # Python looks `__call__` up on the class, and `call` comes before the reduction.
-                tap_of = functools.partial(self._loss_tap, inspects)
-                self._stack.enter_context(in_this_thread(keras.losses.Loss, "__call__", tap_of))
+                self._patch(keras.losses.Loss, "__call__", functools.partial(self._loss_tap, inspects))
             for module in _internals.operation_modules() if inspects else ():
                 for name in (name for name in FUNCTIONS if hasattr(module, name)):
-                    tap_of = functools.partial(self._function_tap, name)
-                    self._stack.enter_context(in_this_thread(module, name, tap_of))
+                    self._patch(module, name, functools.partial(self._function_tap, name))
             yield
 
     def clear(self) -> None:
         self.on_output = None
         for collected in (
             self.outputs,
+            self.masks,
             self.updates,
             self.results,
             self.increments,
@@ -114,121 +119,107 @@ class Taps:
         ):
             collected.clear()
 
-    def _add(self, target: Any, taps: dict[str, _Tap]) -> None:
-        for tap in taps.values():
-            vars(tap)["autograph_info__"] = None  # AutoGraph leaves such a function as it is.
-        self._taps.append((target, taps))
+    def _add(self, target: Any, name: str, tap: _Tap) -> None:
+        self._taps.append(_switches.Tap.on(target, name, tap))
 
-    def _layer_tap(self, path: str, call: _Tap) -> _Tap:
-        @functools.wraps(call)
-        def tap(*args: Any, **kwargs: Any) -> Any:
-            outputs = call(*args, **kwargs)
-            if self._is_real_call():
-                if self.keeps_outputs:
-                    self.outputs.append((path, outputs))
-                    self.inputs.append((path, args[0] if args else None))
-                if self.on_output is not None:
-                    self.on_output(path, outputs)
-            return outputs
+    def _patch(self, owner: Any, name: str, tap: _Tap) -> None:
+        """Taps a function that the whole process shares, for this thread."""
+        here = threading.local()
+        here.taps = True
 
-        return tap
+        def wrapper(call: _Tap, /, *args: Any, **kwargs: Any) -> Any:
+            return tap(call, *args, **kwargs) if hasattr(here, "taps") else call(*args, **kwargs)
 
-    def _function_tap(self, name: str, function: _Tap) -> _Tap:
-        def tap(x: Any, *args: Any, **kwargs: Any) -> Any:
-            self.functions.append((name, x, result := function(x, *args, **kwargs)))
-            return result
-
-        return tap
-
-    def _tap_metrics_if_unbuilt(self) -> None:
-        # Another function's trace may have built the compiled metrics since.
-        if any("build" in taps for _, taps in self._taps):
-            self._tap_metrics()
-            self._taps = [(t, taps) for t, taps in self._taps if "build" not in taps or not t.built]
+        self._stack.enter_context(patches.around(owner, name, wrapper))
 
     def _tap_metrics(self) -> None:
+        self._unbuilt = [part for part in self._unbuilt if not part.built]
         for metric in _internals.leaf_metrics(self._model):
             if id(metric) not in self._metrics:
                 self._metrics.add(id(metric))
-                self._add(metric, self._metric_taps(metric))
+                self._add(metric, "update_state", functools.partial(self._update_tap, metric))
+                self._add(metric, "result", functools.partial(self._result_tap, metric))
                 for variable in metric.variables if self._eager and _is_plain_mean(metric) else ():
-                    self._add(variable, {"assign_add": self._increment_tap(variable)})
+                    self._add(variable, "assign_add", functools.partial(self._increment_tap, id(variable)))
 
-    def _increment_tap(self, variable: Any) -> _Tap:
-        assign_add, number = variable.assign_add, id(variable)
+    def _layer_tap(self, path: str, call: _Tap, /, *args: Any, **kwargs: Any) -> Any:
+        given = dict(args[0]) if args and isinstance(args[0], Mapping) else None
+        result = outputs = call(*args, **kwargs)
+        if not self._is_real_call():
+            return result
+        if given is not None and isinstance(result, Mapping):
+            # Layers may pass one dictionary along. A layer's own part is what it added or changed.
+            outputs = {key: x for key, x in result.items() if x is not given.get(key) and key not in _MASKS}
+        if self.keeps_outputs:
+            self.outputs.append((path, outputs))
+            self.inputs.append((path, args[0] if args else None))
+            for key in (key for key in _MASKS if outputs is not result and key in result):
+                self.masks.update((id(x), result[key]) for x in outputs.values())
+        if self.on_output is not None:
+            self.on_output(path, outputs)
+        return result
 
-        def tap(value: Any) -> Any:
-            self.increments.append((number, value))
-            return assign_add(value)
+    def _function_tap(self, name: str, function: _Tap, /, x: Any, *args: Any, **kwargs: Any) -> Any:
+        self.functions.append((name, x, result := function(x, *args, **kwargs)))
+        return result
 
-        return tap
+    def _increment_tap(self, number: int, assign_add: _Tap, value: Any) -> Any:
+        self.increments.append((number, value))
+        return assign_add(value)
 
-    def _metric_taps(self, metric: Any) -> dict[str, _Tap]:
-        update_state, result = metric.update_state, metric.result
+    def _update_tap(self, metric: Any, update_state: _Tap, /, *args: Any, **kwargs: Any) -> Any:
+        self.updates.append(Update(metric, args, kwargs))
+        return update_state(*args, **kwargs)
 
-        def update_tap(*args: Any, **kwargs: Any) -> Any:
-            self.updates.append(Update(metric, args, kwargs))
-            return update_state(*args, **kwargs)
+    def _result_tap(self, metric: Any, result: _Tap) -> Any:
+        self.results.append((metric, value := result()))
+        return value
 
-        def result_tap() -> Any:
-            value = result()
-            self.results.append((metric, value))
-            return value
+    def _build_tap(self, build: _Tap, /, *args: Any, **kwargs: Any) -> None:
+        build(*args, **kwargs)
+        known = len(self._taps)
+        self._tap_metrics()
+        self._stack.enter_context(_switches.placed(self._taps[known:]))
 
-        return {"update_state": update_tap, "result": result_tap}
+    def _apply_tap(self, name: str, apply: _Tap, grads: Any, trainable_variables: Any = None) -> Any:
+        if not self._applying and (self.optimizers[name].built or trainable_variables is not None):
+            trainable_variables = None if trainable_variables is None else list(trainable_variables)
+            self._collect(name, grads, trainable_variables)
+        return apply(grads, trainable_variables)
 
-    def _build_tap(self, build: _Tap) -> _Tap:
-        def tap(*args: Any, **kwargs: Any) -> None:
-            build(*args, **kwargs)
-            known = len(self._taps)
-            self._tap_metrics()
-            self._stack.enter_context(_internals.overriding_each(self._taps[known:]))
+    def _stateless_apply_tap(
+        self, name: str, apply: _Tap, optimizer_variables: Any, grads: Any, trainable_variables: Any
+    ) -> Any:
+        # With loss scaling, `apply` is either not called or called inside a conditional.
+        mapping = zip(self.optimizers[name].variables, optimizer_variables, strict=False)
+        with keras.StatelessScope(list(mapping)):
+            self._collect(name, grads, None)
+        self._applying.append(True)
+        try:
+            return apply(optimizer_variables, grads, trainable_variables)
+        finally:
+            self._applying.pop()
 
-        return tap
-
-    def _optimizer_taps(self, name: str, optimizer: Any) -> dict[str, _Tap]:
-        apply, stateless_apply = optimizer.apply, optimizer.stateless_apply
+    def _collect(self, name: str, gradients: Any, variables: Any) -> None:
+        optimizer = self.optimizers[name]
         inner = getattr(optimizer, "inner_optimizer", optimizer)
-        scaled = inner is not optimizer or bool(optimizer.loss_scale_factor)
+        parts = getattr(inner, "optimizers", None) or [inner]
+        rates = [(name if p is inner else p.name, ops.cast(p.learning_rate, "float32") * 1) for p in parts]
+        scaled = inner is not optimizer or optimizer.loss_scale_factor
+        scale = optimizer.scale_loss(ops.ones((), "float32")) if scaled else None
+        variables = _internals.optimized_variables(optimizer) if variables is None else variables
+        self.applied.append(Applied(list(gradients), variables, scale, inner is not optimizer, rates))
 
-        def collect(gradients: Any, variables: Any) -> None:
-            parts = getattr(inner, "optimizers", None) or [inner]
-            rates = [
-                (name if p is inner else p.name, ops.cast(p.learning_rate, "float32") * 1) for p in parts
-            ]
-            scale = optimizer.scale_loss(ops.ones((), "float32")) if scaled else None
-            variables = _internals.optimized_variables(optimizer) if variables is None else list(variables)
-            self.applied.append(Applied(list(gradients), variables, scale, inner is not optimizer, rates))
-
-        def apply_tap(grads: Any, trainable_variables: Any = None) -> Any:
-            if not self._applying and (optimizer.built or trainable_variables is not None):
-                trainable_variables = None if trainable_variables is None else list(trainable_variables)
-                collect(grads, trainable_variables)
-            return apply(grads, trainable_variables)
-
-        def stateless_tap(optimizer_variables: Any, grads: Any, trainable_variables: Any) -> Any:
-            # With loss scaling, `apply` is either not called or called inside a conditional.
-            with keras.StatelessScope(list(zip(optimizer.variables, optimizer_variables, strict=False))):
-                collect(grads, None)
-            self._applying.append(True)
-            try:
-                return stateless_apply(optimizer_variables, grads, trainable_variables)
-            finally:
-                self._applying.pop()
-
-        return {"apply": apply_tap, "stateless_apply": stateless_tap}
-
-    def _loss_tap(self, inspects: bool, call: _Tap) -> _Tap:
-        def tap(loss: Any, y_true: Any, y_pred: Any, *args: Any, **kwargs: Any) -> Any:
-            value = call(loss, y_true, y_pred, *args, **kwargs)
-            if id(loss) in self._losses:
-                self.losses.append((self._losses[id(loss)], value, y_pred))
-            if inspects:
-                weighted = any(each is not None for each in (*args, *kwargs.values()))
-                self.loss_calls.append((loss, y_true, y_pred, weighted))
-            return value
-
-        return tap
+    def _loss_tap(
+        self, inspects: bool, call: _Tap, loss: Any, y_true: Any, y_pred: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        value = call(loss, y_true, y_pred, *args, **kwargs)
+        if id(loss) in self._losses:
+            self.losses.append((self._losses[id(loss)], value, y_pred))
+        if inspects:
+            weighted = any(each is not None for each in (*args, *kwargs.values()))
+            self.loss_calls.append((loss, y_true, y_pred, weighted))
+        return value
 
 
 def _is_plain_mean(metric: Any) -> bool:
@@ -246,7 +237,7 @@ def _held(model: Any, cls: type) -> dict[str, Any]:
     if cls is keras.optimizers.Optimizer and _internals.has_own_step(model):
         for layer in _internals.children(model):
             places[f"{layer.name}/optimizer"] = vars(layer).get("optimizer")
-        with contextlib.suppress(TypeError, ValueError):
+        with contextlib.suppress(TypeError, ValueError):  # It is no function, or has a name not yet bound.
             named = inspect.getclosurevars(step)
             # The model's own attributes come first, and win over the step's names.
             places = {**places, **named.globals, **named.nonlocals, **places}

@@ -1,5 +1,7 @@
 """The checks on every step, and what happens where a step cannot be tapped."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -196,6 +198,22 @@ def test_a_train_function_of_the_users_own_is_respected(tmp_path):
     assert len(calls) == len(run.scalars("loss", view="running")) == 6
 
 
+if keras.config.backend() != "torch":  # There Keras runs one batch at a time.
+
+    @pytest.mark.parametrize("length", ["known", "unknown"])
+    def test_a_short_last_execution_that_cannot_be_tapped_counts_its_own_batches(tmp_path, length):
+        model, (x, y) = mlp(steps_per_execution=3), data(5)
+        model.make_train_function()
+        model.train_function = functools.partial(model.train_function)
+        batches = ((x[i : i + BATCH], y[i : i + BATCH]) for i in range(0, len(x), BATCH))
+
+        with pytest.warns(lv.LayerViewWarning, match="and updates are not recorded"):
+            run = fit(model, tmp_path, *((x, y) if length == "known" else (batches, None)))
+
+        assert run.scalars("loss", view="running").steps.tolist() == [3, 5]
+        assert run.histograms("out/bias").steps.tolist() == [0, 3, 5]
+
+
 @pytest.mark.parametrize("ahead", [False, True])
 def test_reading_a_step_late_changes_only_when_snapshots_follow_it(tmp_path, monkeypatch, ahead):
     monkeypatch.setattr("tb_layerview.keras._training._WORTH_RUNNING_AHEAD", -1 if ahead else 1e9)
@@ -208,6 +226,21 @@ def test_reading_a_step_late_changes_only_when_snapshots_follow_it(tmp_path, mon
     run = fit(model, tmp_path, x, y, histogram_freq="20 steps")
     np.testing.assert_allclose(run.scalars("loss").values, [step["loss"] for step in truth], rtol=1e-3)
     assert [(mark.step, mark.batch) for mark in log_of(run).marks_of(marks.NonFinite)] == [(45, 44)]
-    assert {0, 20, 31 + late, 40, 45 + late, 50} <= set(run.histograms("out/bias").steps.tolist())
+    assert {0, 20, 31 + late, 40, 45, 50} <= set(run.histograms("out/bias").steps.tolist())
     for kind in ("weights", "gradients", "updates"):
         assert_snapshot(run, "out/kernel", kind, 20, truth[19][kind]["out/kernel"], tolerance=1e-2)
+
+
+if keras.config.backend() != "torch":
+
+    @pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "eager"])
+    def test_a_gradient_norm_is_right_where_its_squares_underflow_or_overflow(tmp_path, mode):
+        model = keras.Sequential([keras.Input((200,)), layers.Dense(200, use_bias=False)])
+        model.compile(keras.optimizers.SGD(0.0), lambda _, y: ops.sum(y, -1), **MODES[mode])
+        sizes = np.array([1e-30, 1e-20, 0, 1, 3, 1e3, 1e18, 1e30], "float32")
+        x = np.repeat(sizes, BATCH)[:, None] * np.linspace(0.5, 1, 200, dtype="float32")
+
+        run = fit(model, tmp_path, x, x, histogram_freq=None)
+
+        truth = sizes.astype(float) * np.linalg.norm(np.linspace(0.5, 1, 200)) * 200**0.5
+        np.testing.assert_allclose(run.scalars("gradient_norm").values, truth, rtol=1e-4)

@@ -35,7 +35,7 @@ def probed(log, mode):
 
 
 def log_mean_and_inputs(x, training):
-    lv.log_scalars({"mean": ops.mean(x)}, split="train" if training else "validation")
+    lv.log_scalars({"mean": ops.mean(x)})
     if training:
         ops.cond(lv.due(), lambda: lv.log_tensors({"inputs": x}, kind="activations"), lambda: None)
 
@@ -50,6 +50,25 @@ def test_a_layer_logs_at_its_batchs_step_and_follows_the_schedule(tmp_path, mode
     inputs = run.histograms("inputs", kind="activations")
     assert inputs.steps.tolist() == [2, 4, 6]
     assert inputs.mean == pytest.approx(MEANS[1::2], abs=1e-4)
+
+
+@one_mode
+def test_what_a_step_logs_lands_in_the_split_of_its_pass_unless_it_names_one(tmp_path, mode):
+    def log(x, training):
+        lv.log_tensors({"inputs": x}, kind="activations")
+        lv.log_epoch({"mean": ops.mean(x)})
+        lv.log_scalars({"named": ops.mean(x)}, split="mine")
+
+    model, (x, y), callback = probed(log, mode), data(1), LayerView(tmp_path)
+    model.fit(x, y, validation_data=(x, y), verbose=0, callbacks=[callback])
+    model.evaluate(x, y, verbose=0, callbacks=[callback])
+    model.predict(x, verbose=0, callbacks=[callback])
+
+    run = lv.read_run(tmp_path)
+    for split in ("train", "validation", "test", "predict"):
+        assert run.histograms("inputs", kind="activations", split=split).steps.tolist() == [1]
+        assert run.scalars("mean", split=split, view="epoch").steps.tolist() == [1]
+    assert len(run.scalars("named", split="mine")) == 4
 
 
 @one_mode

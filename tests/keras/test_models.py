@@ -8,7 +8,18 @@ from keras import layers, ops
 import tb_layerview as lv
 from tb_layerview._core import marks
 from tb_layerview._runs.run import log_of
-from tests.keras.models import BACKEND, RATE, Trainer, assert_snapshot, data, fit, mlp, sgd_by_hand, trainer
+from tests.keras.models import (
+    BACKEND,
+    BATCH,
+    RATE,
+    Trainer,
+    assert_snapshot,
+    data,
+    fit,
+    mlp,
+    sgd_by_hand,
+    trainer,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -257,3 +268,37 @@ def test_a_step_that_bypasses_the_optimizer_says_so_once_and_records_the_rest(tm
     assert sum(w.category is lv.LayerViewWarning for w in caught) == 1
     assert_snapshot(run, "net/out/kernel", "updates", 2, truth[1]["updates"]["out/kernel"])
     assert ["optimizer" in note.reason for note in run.notes] == [True]
+
+
+def test_of_a_dictionary_that_layers_pass_along_each_has_what_it_changed_without_padding(tmp_path):
+    class Step(layers.Layer):
+        def __init__(self, inner, source, target, **arguments):
+            super().__init__(**arguments)
+            self.inner, self.source, self.target = inner, source, target
+
+        def call(self, features):
+            features[self.target] = self.inner(features[self.source])
+            return features
+
+    class Encoder(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.embed = Step(layers.Embedding(9, 3), "ids", "tokens", name="embed")
+            self.mix = Step(layers.Dense(5), "tokens", "tokens", name="mix")
+            self.pool = Step(layers.GlobalAveragePooling1D(), "tokens", "sentence", name="pool")
+
+        def call(self, features):
+            return self.pool(self.mix(self.embed(features)))["sentence"]
+
+    ids = np.random.default_rng(0).integers(1, 9, (BATCH, 6))
+    features = {"ids": ids, "attention_mask": np.tile([1, 1, 1, 1, 0, 0], (BATCH, 1))}
+    model = Encoder()
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+
+    run = fit(model, tmp_path, features, np.ones((BATCH, 5), "float32"))
+
+    table, kernel, _ = model.get_weights()
+    assert_snapshot(run, "embed", "activations", 1, table[ids][:, :4])
+    assert_snapshot(run, "mix", "activations", 1, (table[ids] @ kernel)[:, :4])
+    assert_snapshot(run, "pool", "activations", 1, (table[ids] @ kernel).mean(1))
+    assert len(run.histogram_paths(kind="activations")) == 6

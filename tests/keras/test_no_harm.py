@@ -1,6 +1,7 @@
-"""A failed step is never applied twice, and a second trace repeats no random draws."""
+"""A failed step is never applied twice, and a step is traced so that it computes what Keras's would."""
 
 import contextlib
+import random
 
 import keras
 import numpy as np
@@ -138,35 +139,118 @@ if BACKEND != "jax":  # There a step's state is a value, and one that fails has 
         np.testing.assert_allclose(model.get_weights()[0], truth[3]["weights"]["hidden/kernel"], atol=1e-5)
 
 
+class Noise(layers.Layer):
+    """Adds what `draw` gives, which may count the layer's calls."""
+
+    def __init__(self, draw):
+        super().__init__()
+        self.draw, self.calls, self.generator = draw, 0, np.random.default_rng(3)
+
+    def call(self, x):
+        return self.draw(self, x)
+
+
+class Unbuilt(keras.Model):
+    def __init__(self, body):
+        super().__init__()
+        self.body = body
+
+    def call(self, x):
+        for layer in self.body:
+            x = layer(x)
+        return x
+
+
+def in_python(layer, x):
+    layer.calls += 1
+    return x + 0.1 * (layer.calls + random.random() + np.random.rand() + layer.generator.random())
+
+
+def trained(draw, watchers, *, built=True, meddle=None, **compile_arguments):
+    """All that fits with these callbacks leave behind. The last batch is short."""
+    keras.backend.clear_session()
+    keras.utils.set_random_seed(0)
+    body = [layers.Dense(3, name="hidden"), Noise(draw), layers.Dropout(0.2), layers.Dense(1, name="out")]
+    model = keras.Sequential([keras.Input((4,)), *body]) if built else Unbuilt(body)
+    model.compile(keras.optimizers.SGD(0.02, 0.5), "mse", metrics=["mae"], **compile_arguments)
+    x, y = (rows[:-3] for rows in data(5))
+    meddler = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: meddle and meddle(model))
+    found = []
+    for watcher in watchers:
+        options = {
+            "batch_size": BATCH,
+            "validation_data": (x, y),
+            "epochs": 2,
+            "shuffle": False,
+            "verbose": 0,
+        }
+        found += model.fit(
+            x, y, callbacks=[meddler, watcher][: 2 if watcher else 1], **options
+        ).history.values()
+    return np.concatenate([*found, *map(np.ravel, model.get_weights()), [random.random(), np.random.rand()]])
+
+
+def assert_as_unwatched(draw, watchers, **options):
+    twin = trained(draw, [None] * len(watchers), **options)
+    np.testing.assert_allclose(trained(draw, watchers, **options), twin, rtol=1e-6, atol=1e-7)
+
+
+def gradient_steps(log_dir):
+    return lv.read_run(log_dir).histograms("out/bias", kind="gradients").steps.tolist()
+
+
+DRAWS = {"python": in_python}
 if BACKEND == "tensorflow":
     import tensorflow as tf
 
-    def noisy(draws, seed):
-        def sample(x):
-            noise = tf.random.normal((), seed=seed)
-            tf.numpy_function(lambda value: draws.append(float(value)), [noise], [], stateful=True)
-            return x + noise
+    def with_operators(layer, x):
+        order = tf.random.shuffle(tf.range(3))
+        return tf.nn.dropout(tf.gather(x, order, axis=1), 0.2) + tf.random.normal(tf.shape(x), seed=7)
 
-        model = keras.Sequential([keras.Input((4,)), layers.Lambda(sample, output_shape=(4,)), *mlp().layers])
-        model.compile("sgd", "mse", jit_compile=False)
-        return model
+    DRAWS["operators"] = with_operators
+GRAPH = {"jit_compile": BACKEND == "jax"}
 
-    @pytest.mark.parametrize("seed", [None, 7])
-    @pytest.mark.parametrize("first", ["watched", "unwatched"])
-    def test_no_trace_repeats_the_draws_of_another(tmp_path, seed, first):
-        draws = []
-        model, (x, y) = noisy(draws, seed), data()
-        for watched in (first == "watched", True):
-            callbacks = [LayerView(tmp_path, histogram_freq="2 steps")] * watched
-            model.fit(
-                x, y, batch_size=BATCH, validation_data=(x, y), epochs=2, callbacks=callbacks, verbose=0
-            )
-        training = [draw for i, draw in enumerate(draws) if i // 6 % 2 == 0]
-        validation = [draw for i, draw in enumerate(draws) if i // 6 % 2]
-        assert len(set(training)) == len(set(validation)) == 24
 
-    def test_without_snapshots_the_draws_are_those_of_an_unwatched_run(tmp_path):
-        watched, plain = [], []
-        fit(noisy(watched, None), tmp_path, histogram_freq=None)
-        noisy(plain, None).fit(*data(), batch_size=BATCH, verbose=0)
-        assert watched == plain != []
+@pytest.mark.parametrize("per_execution", [1, 3] if BACKEND != "torch" else [1])
+@pytest.mark.parametrize("draw", DRAWS)
+def test_a_step_that_draws_or_counts_is_recorded_and_trains_as_unwatched(tmp_path, draw, per_execution):
+    same, new = (LayerView(tmp_path, histogram_freq="4 steps") for _ in range(2))
+
+    assert_as_unwatched(DRAWS[draw], [same, same, new, None], steps_per_execution=per_execution, **GRAPH)
+
+    assert {4, 8, 12, 24, 28} <= set(gradient_steps(tmp_path)) < set(range(2, 31))
+    assert lv.read_run(tmp_path).scalars("loss").steps[-1] == 30
+
+
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "compiled"])
+def test_a_model_that_draws_and_is_built_at_its_first_batch_trains_as_unwatched(tmp_path, mode):
+    assert_as_unwatched(
+        in_python, [LayerView(tmp_path, histogram_freq="4 steps")], built=False, **MODES[mode]
+    )
+
+    assert gradient_steps(tmp_path) == [4, 8, 10]
+
+
+def test_a_setting_that_a_callback_changes_has_the_effect_that_it_has_unwatched(tmp_path):
+    def meddle(model):
+        model.layers[2].rate = 0.6
+        model.layers[0].trainable = BACKEND == "jax"  # There Keras cannot go on with other weights.
+
+    assert_as_unwatched(
+        lambda _, x: x, [LayerView(tmp_path, histogram_freq="7 steps")], meddle=meddle, **GRAPH
+    )
+
+    assert gradient_steps(tmp_path) == [7, 10]
+
+
+if BACKEND != "torch":
+
+    @pytest.mark.parametrize("first", [None, ["weights", "activations"]])
+    @pytest.mark.parametrize("draw", DRAWS)
+    def test_a_trace_that_matters_and_is_in_use_is_kept_and_a_warning_says_so(tmp_path, draw, first):
+        watchers = [first and LayerView(tmp_path / "first", kinds=first), LayerView(tmp_path / "run")]
+
+        with pytest.warns(lv.LayerViewWarning, match="already traced this step.*Call compile"):
+            assert_as_unwatched(DRAWS[draw], watchers, steps_per_execution=2, **GRAPH)
+
+        assert lv.read_run(tmp_path / "run").histograms("out/bias").steps[-1] == 10

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from keras import ops
+from keras import ops, tree
 
 from tb_layerview._core.observations import StaleGradients
 from tb_layerview._measuring import safe_norms
@@ -25,6 +25,11 @@ StepFunction = Callable[[Any, Any], tuple[Any, dict[str, Any], Any]]
 _TINY = 2.0**-40
 """A sum of finite float32 values does not overflow once each is multiplied by this."""
 
+ONE_TRACE = (
+    "Keras has already traced this step, and another trace would draw other random numbers or count anew. "
+    "Call compile() again before the watched call"
+)
+
 OUTPUTS, AUX = "layerview_outputs", "layerview_aux"
 
 
@@ -38,12 +43,12 @@ class Summaries:
         return contextlib.nullcontext()
 
     def take(self) -> bytes:
-        """The framed events of the step that has just run."""
+        """The framed events of the step that has just run. It ends `step`."""
         return b""
 
 
 class Backend(abc.ABC):
-    """`mode` is "train", "test" or "predict". Only JAX has a state; elsewhere it is None."""
+    """`mode` is "train", "test" or "predict". A state is what a step needs beside its batch, or None."""
 
     traces = True
     """Whether a compiled step runs Python only while it is traced."""
@@ -64,13 +69,26 @@ class Backend(abc.ABC):
     def state_in(self, arguments: Sequence[Any]) -> Any:
         return None
 
-    def returned(self, outputs: Any, state: Any) -> Any:
-        """What Keras expects from its step function."""
-        return outputs
+    def returned(self, mode: str, results: list[Any], state: Any) -> Any:
+        """What Keras expects from its step function, whose batches have given these outputs."""
+        if mode == "predict" and len(results) > 1:
+            return tree.map_structure(lambda *parts: ops.concatenate(parts), *results)
+        return results[-1]
 
-    def obstacle(self, model: Any) -> str | None:
-        """Why this model's steps cannot be tapped."""
+    def obstacle(self, model: Any, original: Any) -> str | None:
+        """Why no tapped step can take the place of Keras's function."""
         return None
+
+    def has_traced(self, original: Any) -> bool:
+        return False
+
+    def new_variables(self) -> contextlib.AbstractContextManager[list[Any]]:
+        """Lists those that a trace makes, if the backend then drops it and traces the step again."""
+        return contextlib.nullcontext([])
+
+    def has_random_stream(self, model: Any, region: Any) -> bool:
+        """Whether what has been traced keeps the state of seeded draws, which another trace would repeat."""
+        return False
 
     def over_replicas(self, model: Any, applied: list[Applied], *, full: bool) -> list[Applied]:
         """The optimizers' calls with the gradients of the global batch, where replicas each made one."""
@@ -89,7 +107,7 @@ class Backend(abc.ABC):
         return Summaries()
 
     def build(self, model: Any, mode: str, batch: Any) -> None:  # noqa: B027
-        """Creates the weights of a model that is built at its first batch."""
+        """Creates the weights of a model that is built at its first batch, or raises."""
 
     def reader(self, model: Any) -> Callable[[Any, Any], Any]:
         """A function from a state and a variable to the variable's value."""
@@ -149,7 +167,7 @@ class Backend(abc.ABC):
         return False
 
     def norms(self, model: Any, tensors: Sequence[Any]) -> Any:
-        """The vector of their L2 norms, finite even where the squares overflow."""
+        """The vector of their L2 norms, right even where the squares overflow or underflow."""
         return safe_norms.norms(ops, [ops.cast(tensor, "float32") for tensor in tensors])
 
     def stack(self, scalars: Sequence[Any]) -> Any:

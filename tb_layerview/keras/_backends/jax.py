@@ -74,11 +74,14 @@ class Jax(base.Backend):
     def state_in(self, arguments: Sequence[Any]) -> Any:
         return arguments[0]
 
-    def returned(self, outputs: Any, state: Any) -> Any:
-        return outputs, state
+    def returned(self, mode: str, results: list[Any], state: Any) -> Any:
+        return super().returned(mode, results, state), state
 
-    def obstacle(self, model: Any) -> str | None:
+    def obstacle(self, model: Any, original: Any) -> str | None:
         return "Keras runs with Flax NNX enabled." if _internals.uses_nnx() else None
+
+    def has_traced(self, original: Any) -> bool:
+        return any(each._cache_size() for each in _internals.closed_over(original, "_cache_size"))
 
     def is_on_cpu(self) -> bool:
         return bool(jax.default_backend() == "cpu")

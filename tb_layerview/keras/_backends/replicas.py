@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tb_layerview.keras import _internals
+from tb_layerview.keras import _internals, _switches
 from tb_layerview.keras._backends import base
 from tb_layerview.keras._taps import Applied
 
@@ -22,9 +22,11 @@ def are_several(model: Any) -> bool:
 
 def function(model: Any, mode: str, step: Callable[[Any], Any], around: base.Around) -> base.StepFunction:
     returned: list[Any] = []
+    taps: dict[str, Any] = {}
 
     def noted(data: Any) -> Any:
-        returned.append(step(data))
+        with _switches.hearing(taps):  # Each replica runs in a thread of its own.
+            returned.append(step(data))
         return returned[-1]
 
     overrides = {f"{mode}_step": noted, "steps_per_execution": 1, **_internals.UNCOMPILED}
@@ -35,6 +37,7 @@ def function(model: Any, mode: str, step: Callable[[Any], Any], around: base.Aro
 
         def run() -> Any:
             returned.clear()
+            taps.update(_switches.in_this_thread())
             with _internals.overriding(model, {f"{mode}_step": noted} if mode == "predict" else {}):
                 reduced.append(distributed([batch]))
             # A metric is known by the tensor that it returned, which the reduction replaces.

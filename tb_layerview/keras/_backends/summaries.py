@@ -70,7 +70,7 @@ class Summaries(base.Summaries):
             yield
 
     def take(self) -> bytes:
-        written, self._written = self._written, False
+        written, self._written, self.step = self._written, False, None
         return self._spool.take() if written else b""
 
     def _condition(self) -> Any:

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+import contextlib
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tb_layerview._core.guard import attempt
-from tb_layerview._measuring.safe_norms import SHRINK
 from tb_layerview._measuring.tensorflow_adapter import summed_rows
-from tb_layerview.keras import _internals
-from tb_layerview.keras._backends import base, random_streams, replicas
+from tb_layerview.keras import _internals, _traces
+from tb_layerview.keras._backends import base, replicas
 from tb_layerview.keras._backends.summaries import Summaries
 from tb_layerview.keras._taps import Applied
 
 _HELD_WHOLE = 4096
+_SCALE, _SMALL = 2.0**80, 2.0**-50
+"""Scaled down or up by the first, no sum of squares overflows, and no norm below the second underflows."""
 
 
 class TensorFlow(base.Backend):
@@ -33,15 +36,17 @@ class TensorFlow(base.Backend):
                 found += [batch for _, batch in zip(range(1), source, strict=False)]
         if not found:
             raise StopIteration
-        return None, found
+        # Keras traces a loop over several batches once, for any shape that the iterator may give.
+        loops = model.steps_per_execution > 1 and not model.run_eagerly
+        return getattr(source, "element_spec", None) if loops else None, found
 
     def function(
         self, model: Any, mode: str, original: Any, around: base.Around | None, *, snapshot: bool
     ) -> base.StepFunction:
         overrides: dict[str, Any] = {}
+        function = original
         if around:
             step = _inlined(getattr(model, f"{mode}_step"))
-            step = random_streams.apart(step, model, original, snapshot=snapshot)
             if replicas.are_several(model):
                 return replicas.function(model, mode, step, around)
 
@@ -51,16 +56,55 @@ class TensorFlow(base.Backend):
                 return {base.OUTPUTS: outputs, base.AUX: aux}
 
             overrides[f"{mode}_step"] = tapped
-        function = base.remade(model, mode, {**overrides, "steps_per_execution": 1}) if around else original
+            function = base.remade(model, mode, {**overrides, "steps_per_execution": 1})
 
-        def run(state: Any, batch: Any) -> tuple[Any, dict[str, Any], Any]:
-            if mode != "predict":
-                return *base.unbundled(function(iter([batch]))), None
-            # Unlike the other two, this function looks its step up when it is traced.
-            with _internals.overriding(model, overrides):
-                return *base.unbundled(function([batch])), None
+        def on_batch(batch: Any) -> Any:
+            # Unlike the other two, the predict function looks its step up when it is traced.
+            with _internals.overriding(model, overrides if mode == "predict" else {}):
+                return function([batch] if mode == "predict" else iter([batch]))
+
+        by_spec: dict[str, Any] = {}
+
+        def run(spec: Any, batch: Any) -> tuple[Any, dict[str, Any], Any]:
+            if spec is None or not around:
+                return *base.unbundled(on_batch(batch)), spec
+            if repr(spec) not in by_spec:
+                by_spec[repr(spec)] = tf.function(on_batch, input_signature=[spec], autograph=False)
+            return *base.unbundled(by_spec[repr(spec)](batch)), spec
 
         return run
+
+    def obstacle(self, model: Any, original: Any) -> str | None:
+        graphs = _graphs_of(original)
+        if any(self.has_random_stream(model, graph) for graph in graphs):
+            return f"{base.ONE_TRACE}."
+        optimizer = getattr(model, "optimizer", None)
+        if graphs and original is model.train_function and optimizer and not _internals.has_own_step(model):
+            optimized = _internals.optimized_variables(optimizer)
+            if {*map(id, optimized)} != {*map(id, model.trainable_weights)}:
+                return "Keras's step was traced for other trainable weights. Call compile() again."
+        return None
+
+    def has_traced(self, original: Any) -> bool:
+        return bool(_graphs_of(original))
+
+    @contextlib.contextmanager
+    def new_variables(self) -> Iterator[list[Any]]:
+        made = []
+
+        def create(creator: Callable[..., Any], **arguments: Any) -> Any:
+            made.append(creator(**arguments))
+            return made[-1]
+
+        with tf.variable_creator_scope(create):
+            yield made
+
+    def has_random_stream(self, model: Any, region: Any) -> bool:
+        if not self.host_calls_work(model):
+            return False  # XLA ignores these seeds.
+        graph = region.as_graph_def()
+        nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+        return any("seed2" in node.attr and (node.attr["seed"].i or node.attr["seed2"].i) for node in nodes)
 
     def over_replicas(self, model: Any, applied: list[Applied], *, full: bool) -> list[Applied]:
         several = replicas.are_several(model)
@@ -81,13 +125,25 @@ class TensorFlow(base.Backend):
     def build(self, model: Any, mode: str, batch: Any) -> None:
         if replicas.are_several(model):
             return  # Keras builds such a model before the first batch.
-        # Tracing creates the variables and runs nothing. If it fails, so will the real step, and
-        # its error is the one to show.
+        step, eager, traces = _inlined(getattr(model, f"{mode}_step")), model.run_eagerly, itertools.count()
+
+        def trace(data: Any) -> None:
+            """It creates the variables and runs nothing. Unwatched, a graph's first trace does the same."""
+            if next(traces):
+                return
+            with _traces.SideEffects(model, builds=eager) as effects, self.new_variables() as made:
+                try:
+                    step(data)
+                finally:
+                    if eager or not made:
+                        effects.undo()
+
         with attempt() as outcome:
-            step = _inlined(getattr(model, f"{mode}_step"))
-            tf.function(lambda data: step(data), autograph=False).get_concrete_function(batch)
-        if outcome.error and model.run_eagerly:
-            with attempt():
+            tf.function(trace, autograph=False).get_concrete_function(batch)
+        # Unless it is eager, the real step fails in the same way, and its error is the one to show.
+        if outcome.error and eager:
+            with _traces.SideEffects(model, builds=True) as effects:
+                effects.callback(effects.undo)
                 _internals.build_symbolically(model, batch)
 
     def keep(self, value: Any) -> Any:
@@ -150,11 +206,23 @@ class TensorFlow(base.Backend):
         wide = [tf.cast(tensor, tf.float32) for tensor in tensors]
         plain = tf.sqrt(2 * tf.stack([tf.nn.l2_loss(x) for x in wide]))
 
-        def rescaled() -> Any:
-            shrunk = tf.sqrt(2 * tf.stack([tf.nn.l2_loss(x * SHRINK) for x in wide]))
-            return tf.where(tf.math.is_inf(plain), shrunk / SHRINK, plain)
+        off = tf.math.is_inf(plain) | (plain < _SMALL)
 
-        return tf.cond(tf.reduce_any(tf.math.is_inf(plain)), rescaled, lambda: plain)
+        def rescaled() -> Any:
+            scales = tf.where(plain < _SMALL, _SCALE, 1 / _SCALE)
+            # A gradient that is always zero must not have all the others read again.
+            parts = [tf.reshape(x, [-1])[: tf.where(off[i], tf.size(x), 0)] for i, x in enumerate(wide)]
+            scaled = tf.sqrt(2 * tf.stack([tf.nn.l2_loss(x * scales[i]) for i, x in enumerate(parts)]))
+            return tf.where(off, scaled / scales, plain)
+
+        return tf.cond(tf.reduce_any(off), rescaled, lambda: plain)
+
+
+def _graphs_of(original: Any) -> list[Any]:
+    """The traces that Keras's function has made."""
+    functions = _internals.closed_over(original, "_list_all_concrete_functions")
+    traced = [each for each in functions if each.experimental_get_tracing_count()]
+    return [concrete.graph for each in traced for concrete in each._list_all_concrete_functions()]
 
 
 def _summed_rows(slices: Any) -> Any:
