@@ -20,7 +20,7 @@ from tb_layerview.keras._embeddings import Embeddings
 from tb_layerview.keras._layers import check_model
 from tb_layerview.keras._recording import Recording
 from tb_layerview.keras._settings import Settings, parse_update_freq
-from tb_layerview.keras._step_override import StepOverride
+from tb_layerview.keras._step_override import StepOverrides
 from tb_layerview.keras._stepper import Stepper
 
 _Logs = Mapping[str, Any] | None
@@ -83,7 +83,7 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
         self._steppers: dict[str, Stepper] = {}
         self._outermost: tuple[str, Caller] | None = None
         self._nested: Caller | None = None
-        self._recording: Recording | None = None
+        self._overrides: StepOverrides | None = None
         self._epoch, self._stopped = 0, False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -91,13 +91,17 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
         return {
             **vars(self),
             "_steppers": {},
-            **dict.fromkeys(("_model", "_outermost", "_nested", "_recording")),
+            **dict.fromkeys(("_model", "_outermost", "_nested", "_overrides")),
         }
 
     @property
     def should_stop(self) -> bool:
         """Whether a finding has met `stop_on` in the latest `fit`."""
         return self._stopped or bool(self._recording and self._recording.stopped)
+
+    @property
+    def _recording(self) -> Recording | None:
+        return self._overrides.recording if self._overrides else None
 
     def set_model(self, model: Any) -> None:
         check_model(getattr(model, "module", model) if not isinstance(model, keras.Model) else model)
@@ -180,27 +184,28 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
         if self._recording:
             self._recording.caller.abandon()
         close_abandoned()
-        self._outermost, self._recording = (mode, Caller("keras", ("fit", "evaluate", "predict"))), None
+        self._outermost, self._overrides = (mode, Caller("keras", ("fit", "evaluate", "predict"))), None
 
     def _override_step(self, mode: str) -> None:
         if self._outermost is None or self._is_nested():
             return
-        if self._recording is None:
+        if self._overrides is None:
             # Not before the first batch: until then, other callbacks may restore a checkpoint.
             outermost, caller = self._outermost
             epoch = self._epoch if outermost == "train" else None
             epochs = (self.params or {}).get("epochs")
-            self._recording = Recording(self.model, self._settings, caller, self._steppers, epoch, epochs)
-            caller.if_abandoned(functools.partial(self._recording.close, completed=False))
+            recording = Recording(self.model, self._settings, caller, self._steppers, epoch, epochs)
+            self._overrides = StepOverrides(recording)
+            caller.if_abandoned(functools.partial(recording.close, completed=False))
             if epoch is not None:
-                self._recording.begin_epoch(epoch, self._epoch_length())
+                recording.begin_epoch(epoch, self._epoch_length())
             if mode != "train":
-                self._recording.begin_pass(mode)
-        StepOverride.place(self._recording, mode)
+                recording.begin_pass(mode)
+        self._overrides.place(mode)
 
     def _end(self, mode: str) -> None:
         if self._outermost and self._outermost[0] == mode and not self._is_nested():
-            recording, self._recording, self._outermost = self._recording, None, None
+            recording, self._overrides, self._outermost = self._recording, None, None
             if recording:
                 self._stopped |= recording.stopped
                 recording.caller.finish()

@@ -75,10 +75,15 @@ class Recording:
 
         session.before_close.append(lambda: self._end(weights=False))
         active.push(session, caller.is_running)
+        self._patches = contextlib.ExitStack()
+        session.after_close.append(self._patches.close)
+        for owner, name in _SAVERS:
+            self.patch(owner, name, self._save)
+
+    def patch(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Until the end of a `fit`."""
         if self._fitting:
-            session.after_close.append((patched := contextlib.ExitStack()).close)
-            for owner, name in _SAVERS:
-                patched.enter_context(patches.around(owner, name, self._save))
+            self._patches.enter_context(patches.around(owner, name, wrapper))
 
     def execute(self, mode: str, original: Any, arguments: Sequence[Any], obstacle: str | None) -> Any:
         """Takes the place of one call of Keras's step function, and returns what that would."""

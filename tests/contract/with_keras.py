@@ -1,5 +1,10 @@
 """Runs a job in Keras's `fit`, on the backend that KERAS_BACKEND names."""
 
+import copy
+import pickle
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
 import keras
 import numpy as np
 from keras import layers, ops
@@ -40,6 +45,50 @@ def build(job):
     )
 
 
+def replace_optimizer(model, x, y):
+    model.optimizer = keras.optimizers.SGD(0.02, momentum=0.5)
+    model.optimizer.build(model.trainable_variables)
+    model.make_train_function(force=True)
+
+
+def copy_and_pickle(model, x, y):
+    pickle.loads(pickle.dumps(copy.deepcopy(model.get_layer("first"))))
+
+
+def save_and_load(model, x, y):
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_weights(f"{folder}/m.weights.h5")
+        model.load_weights(f"{folder}/m.weights.h5")
+
+
+def take_a_trial_step(model, x, y):
+    weights = model.get_weights()
+    model.train_on_batch(x, y)
+    model.set_weights(weights)
+
+
+def use_another_thread(model, x, y):
+    other = keras.Sequential([keras.Input((FEATURES,)), layers.Dense(1)])
+    other.compile("sgd", "mse", run_eagerly=True)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(other.train_on_batch, x, y).result()
+        pool.submit(model, x * np.nan).result()
+
+
+ACTS = replace_optimizer, copy_and_pickle, save_and_load, take_a_trial_step, use_another_thread
+MEDDLING = {act.__name__: act for act in ACTS}
+
+
+class Meddler(keras.callbacks.Callback):
+    def __init__(self, job):
+        super().__init__()
+        self.job = job
+
+    def on_train_batch_begin(self, batch, logs=None):
+        for name in self.job.meddling.get(batch + 1, ()):
+            MEDDLING[name](self.model, self.job.x[0], self.job.y[0])
+
+
 def train(job, log_dir=None):
     """Returns the final weights by path. Without a `log_dir` the run is not watched."""
     keras.utils.set_random_seed(0)
@@ -50,5 +99,5 @@ def train(job, log_dir=None):
     model.compile(optimizer, "mse")
     callbacks = [LayerView(log_dir, **job.options)] if log_dir else []
     x, y = job.x.reshape(-1, FEATURES), job.y.reshape(-1, 1)
-    model.fit(x, y, batch_size=BATCH, shuffle=False, verbose=0, callbacks=callbacks)
+    model.fit(x, y, batch_size=BATCH, shuffle=False, verbose=0, callbacks=[*callbacks, Meddler(job)])
     return {f"{layer.name}/{w.name}": w.numpy() for layer in model.layers for w in layer.weights}

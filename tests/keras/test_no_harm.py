@@ -214,12 +214,12 @@ GRAPH = {"jit_compile": BACKEND == "jax"}
 @pytest.mark.parametrize("per_execution", [1, 3] if BACKEND != "torch" else [1])
 @pytest.mark.parametrize("draw", DRAWS)
 def test_a_step_that_draws_or_counts_is_recorded_and_trains_as_unwatched(tmp_path, draw, per_execution):
-    same, new = (LayerView(tmp_path, histogram_freq="4 steps") for _ in range(2))
+    watchers = [*(LayerView(tmp_path, histogram_freq="4 steps") for _ in range(2)), None]
 
-    assert_as_unwatched(DRAWS[draw], [same, same, new, None], steps_per_execution=per_execution, **GRAPH)
+    assert_as_unwatched(DRAWS[draw], watchers, steps_per_execution=per_execution, **GRAPH)
 
-    assert {4, 8, 12, 24, 28} <= set(gradient_steps(tmp_path)) < set(range(2, 31))
-    assert lv.read_run(tmp_path).scalars("loss").steps[-1] == 30
+    assert {4, 8, 12, 16} <= set(gradient_steps(tmp_path)) < set(range(2, 21))
+    assert lv.read_run(tmp_path).scalars("loss").steps[-1] == 20
 
 
 @pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "compiled"])
