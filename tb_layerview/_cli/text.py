@@ -11,8 +11,7 @@ from tabulate import tabulate
 
 from tb_layerview._cli import summary
 from tb_layerview._core.messages import printable
-from tb_layerview._health.finding import Finding
-from tb_layerview._health.listing import heading
+from tb_layerview._health.finding import Finding, heading
 from tb_layerview._runs import digest
 from tb_layerview._runs.log import RunLog
 from tb_layerview._runs.run import Run, log_of

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 
 from tb_layerview._core import observations as seen
 from tb_layerview._core.kinds import DATA, GRADIENTS, INPUTS, TARGETS
 from tb_layerview._health.evidence import Evidence, named, of_tensor
-from tb_layerview._health.finding import ERROR, WARNING, Finding, first_of
-from tb_layerview._health.progress import progress_of
+from tb_layerview._health.finding import WARNING, Fault
+from tb_layerview._health.progress import class_counts, progress_of
 
 HUGE = 30.0
 BEYOND_PIXELS = 1000.0
@@ -29,34 +30,22 @@ _LEAST_BATCHES = 4
 _LEAST_EXAMPLES = 4
 
 
-def input_scale(run: Evidence) -> list[Finding]:
+def input_scale(run: Evidence) -> Iterator[Fault]:
     by_layer: dict[str, list[seen.Features]] = defaultdict(list)
     for features in run.seen(seen.Features):
         by_layer[features.path].append(features)
     raw = [(own[0].path, own[0].step, _raw(own[0])) for own in by_layer.values() if all(map(_raw, own[:3]))]
     raw = raw if by_layer else _raw_by_gradients(run)
     if not raw or not (harm := _harm(run)):
-        return []
+        return
     change = run.words(
         "Standardize each feature with the training set's mean and deviation.",
         keras="Standardize each feature, as with keras.layers.Normalization and its adapt(), or "
         "Rescaling(1 / 255) for pixels.",
     )
-    severity, details = WARNING if run.broken_at is None else ERROR, of_tensor(INPUTS, DATA)
-    return first_of(
-        [
-            Finding(
-                "input-scale",
-                severity,
-                path or None,
-                step,
-                f"The inputs of {named(path)} are not scaled. {what}, and {harm}. {change}",
-                (),
-                details,
-            )
-            for path, step, what in raw
-        ]
-    )
+    for path, step, what in raw:
+        message = f"The inputs of {named(path)} are not scaled. {what}, and {harm}. {change}"
+        yield Fault(run.severity, path, step, message, of_tensor(INPUTS, DATA))
 
 
 def _raw(features: seen.Features) -> str | None:
@@ -106,15 +95,14 @@ def _harm(run: Evidence) -> str | None:
     return None
 
 
-def data_order(run: Evidence) -> list[Finding]:
+def data_order(run: Evidence) -> list[Fault]:
     labelled = [each for each in run.seen(seen.Targets) if sum(each.counts) >= _LEAST_EXAMPLES]
     batches = [each for each in labelled if each.split == "train"]
     # A discriminator gets real and generated examples by turns.
     by, evidence = "class", None
     if len(batches) >= _LEAST_BATCHES and not _alternates(batches):
-        evidence = _pure_batches(batches) or _unseen_labels(
-            batches, [t for t in labelled if t.split != "train"]
-        )
+        held_out = [each for each in labelled if each.split != "train"]
+        evidence = _pure_batches(batches) or _unseen_labels(batches, held_out)
     elif not batches:
         by, evidence = "its targets", _ordered_values(run.seen(seen.Loss))
     if evidence is None or run.has_rivals:
@@ -127,7 +115,7 @@ def data_order(run: Evidence) -> list[Finding]:
     )
     step = batches[0].step if batches else run.seen(seen.Loss)[0].step
     message = f"The data is sorted by {by} and not shuffled. {evidence} {change}"
-    return [Finding("data-order", WARNING, None, step, message, (), of_tensor(TARGETS, DATA))]
+    return [Fault(WARNING, None, step, message, of_tensor(TARGETS, DATA))]
 
 
 def _alternates(batches: list[seen.Targets]) -> bool:
@@ -171,14 +159,10 @@ def _ordered_values(calls: list[seen.Loss]) -> str | None:
 
 def _unseen_labels(batches: list[seen.Targets], held_out: list[seen.Targets]) -> str | None:
     """Cutting the end off sorted data holds out classes that training never meets."""
-    trained = Counter[int]()
-    for each in batches:
-        trained.update(dict(zip(each.classes, each.counts, strict=True)))
+    trained = class_counts(batches)
     total = sum(trained.values())
     for each in held_out[:1] if min(trained.values()) >= 3 and total >= 20 * len(trained) else ():
-        unseen = {
-            label: n for label, n in zip(each.classes, each.counts, strict=True) if label not in trained
-        }
+        unseen = {label: n for label, n in class_counts([each]).items() if label not in trained}
         if sum(unseen.values()) >= max(0.5 * each.examples, 8) and len(unseen) <= len(trained):
             return (
                 f"{sum(unseen.values())} of the first {each.examples} validation examples have a label, "

@@ -16,6 +16,7 @@ from tb_layerview._core.kinds import ACTIVATIONS, TABLE
 from tb_layerview._core.series import ScalarKey, Series, SeriesKey
 from tb_layerview._core.table import Table
 from tb_layerview._core.tree import Node
+from tb_layerview._health.finding import ERROR, WARNING, Fault
 from tb_layerview._runs.cache import Cache
 from tb_layerview._runs.log import RunLog
 
@@ -39,10 +40,12 @@ class Pooled:
 
 
 class Evidence:
-    def __init__(self, log: RunLog, broken_at: int | None) -> None:
-        """From `broken_at` on the numbers only echo a NaN, so they are left out."""
-        self.log = log
-        self.broken_at = broken_at
+    def __init__(self, log: RunLog, broken: Fault | None) -> None:
+        """From the first non-finite value on, the numbers only echo it, so they are left out."""
+        self.log, self.broken = log, broken
+        self.broken_at = broken.step if broken else None
+        self.severity = ERROR if broken else WARNING
+        """Of a fault that may have led to that value."""
         self.skipped = skipped_steps(log)
         self._pooled: dict[str, Pooled] = {}
         self._rows: Cache[Table] = Cache(_MOST_ROWS)
@@ -89,12 +92,8 @@ class Evidence:
     @cached_property
     def functions(self) -> dict[str, str]:
         """The activation function that each layer applies last, or that is called on its output."""
-        called = {
-            p: f
-            for m in self.seen(observations.Flow)
-            for p, f in zip(m.layers, m.functions, strict=True)
-            if f
-        }
+        flows = self.seen(observations.Flow)
+        called = {p: f for flow in flows for p, f in zip(flow.layers, flow.functions, strict=True) if f}
         return called | {node.path: node.activation for node in self.log.nodes if node.activation}
 
     @cached_property
@@ -202,11 +201,9 @@ class Evidence:
 
     def clipped_by(self, step: int) -> float:
         """How many times larger than its histograms the gradient was at that step."""
+        names = scalar_roles.UNCLIPPED_NORM, scalar_roles.GRADIENT_NORM
         for model in self.norm_names:
-            pair = [
-                self.scalar(paths.join(model, n))
-                for n in (scalar_roles.UNCLIPPED_NORM, scalar_roles.GRADIENT_NORM)
-            ]
+            pair = [self.scalar(paths.join(model, name)) for name in names]
             before, after = (points.values[points.steps == step] for points in pair)
             if len(before) and len(after) and after[0] > 0:
                 return float(before[0] / after[0])
@@ -224,9 +221,9 @@ class Evidence:
     @cached_property
     def _rates(self) -> dict[str, list[Floats]]:
         found = defaultdict(list)
-        for name, role in self.log.roles.items():
-            if role.role == scalar_roles.RATE and len(values := self.scalar(name).values):
-                found[role.model].append(values)
+        for name in self.rate_names:
+            if len(values := self.scalar(name).values):
+                found[self.log.roles[name].model].append(values)
         return dict(found)
 
     def _rated_model(self, layer: str) -> str:

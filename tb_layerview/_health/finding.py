@@ -1,13 +1,25 @@
-"""What the rules find."""
+"""What the rules find, and how a notebook shows it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from html import escape
+from typing import Any, NamedTuple, NoReturn
 
 ERROR, WARNING = SEVERITIES = ("error", "warning")
 """Worst first."""
+_SHOWN_ECHOES = 20
+
+
+class Fault(NamedTuple):
+    """One place where a rule holds, in the terms of `Finding`. A rule lists the main one first."""
+
+    severity: str
+    path: str | None
+    step: int
+    message: str
+    details: Mapping[str, Any] | None = None
 
 
 class _ReadOnly(dict[str, Any]):
@@ -56,6 +68,40 @@ def fold(cause: Finding, echoes: Sequence[Finding]) -> Finding:
     return replace(cause, severity=severity, echoes=(*cause.echoes, *flat))
 
 
-def first_of(findings: Sequence[Finding]) -> list[Finding]:
-    """One finding for a fault that shows in several places: the first, with the rest as echoes."""
-    return [fold(findings[0], findings[1:])] if findings else []
+def finding_of(rule: str, faults: Sequence[Fault]) -> Finding:
+    """The first fault, with the rest as its echoes."""
+    first, *rest = (
+        Finding(rule, severity, path or None, step, message, (), details or {})
+        for severity, path, step, message, details in faults
+    )
+    return fold(first, rest)
+
+
+class Findings(list[Finding]):
+    """A plain list in all but its display."""
+
+    def _repr_html_(self) -> str:
+        return "".join(map(_card, self)) or "<p>No findings.</p>"
+
+
+def heading(finding: Finding) -> str:
+    where = f" in {finding.path}" if finding.path else ""
+    return f"{finding.rule}{where}, from step {finding.step:,}"
+
+
+def _card(finding: Finding) -> str:
+    colour = "#d63b3b" if finding.severity == ERROR else "#d98a00"
+    parts = [
+        f'<b style="color:{colour}">{escape(finding.severity.upper())}</b> <b>{escape(heading(finding))}</b>',
+        f"<div>{escape(finding.message)}</div>",
+    ]
+    if count := len(finding.echoes):
+        items = [heading(echo) for echo in finding.echoes[:_SHOWN_ECHOES]]
+        items += [f"and {count - _SHOWN_ECHOES:,} more"] * (count > _SHOWN_ECHOES)
+        listed = "".join(f"<li>{escape(item)}</li>" for item in items)
+        title = f"Explains {count:,} further finding{'s' * (count > 1)}"
+        parts.append(f"<details><summary>{title}</summary><ul>{listed}</ul></details>")
+    style = (
+        f"border-left:3px solid {colour};padding:2px 10px;margin:6px 0;max-width:60em;overflow-wrap:anywhere"
+    )
+    return f'<div data-finding="{escape(finding.rule)}" style="{style}">{"".join(parts)}</div>'

@@ -11,7 +11,7 @@ from tb_layerview._core import marks, paths
 from tb_layerview._core.kinds import GRADIENTS
 from tb_layerview._health import onset
 from tb_layerview._health.evidence import Evidence, Floats, named, of_tensor
-from tb_layerview._health.finding import ERROR, WARNING, Finding, first_of
+from tb_layerview._health.finding import ERROR, WARNING, Fault
 from tb_layerview._health.progress import progress_of
 from tb_layerview._health.stagnation import has_wrong_sign
 
@@ -32,17 +32,14 @@ _GRADUAL_STEPS = 40
 _SNAPSHOTS_IN_A_ROW = 2
 
 
-def exploding_gradient(run: Evidence) -> list[Finding]:
-    found = [finding for model in {"": None, **run.norm_names} for finding in _over_time(run, model)]
+def exploding_gradient(run: Evidence) -> list[Fault]:
+    found = [fault for model in {"": None, **run.norm_names} for fault in _over_time(run, model)]
     # The whole run's norm and a model's tell of the same explosion.
-    return (
-        sorted(found, key=lambda each: (each.severity != ERROR, each.step))[:1]
-        or _over_depth(run)
-        or _at_first(run)
-    )
+    found.sort(key=lambda fault: (fault.severity != ERROR, fault.step))
+    return found[:1] or _over_depth(run) or _at_first(run)
 
 
-def _over_time(run: Evidence, model: str) -> list[Finding]:
+def _over_time(run: Evidence, model: str) -> list[Fault]:
     pooled, points = run.pooled(GRADIENTS), run.scalar(run.norm_names.get(model))
     steps, norms, needed = points.steps, points.values, _STEPS_IN_A_ROW
     if len(points) <= len(pooled.steps):
@@ -57,9 +54,7 @@ def _over_time(run: Evidence, model: str) -> list[Finding]:
     fatal = run.broken_at is not None and bool(high[-1])
     if start is None and fatal:
         start = len(high) - int(high[::-1].argmin())
-    if start is None:
-        return []
-    if not fatal and _is_sharpening(run, steps, norms, start):
+    if start is None or (not fatal and _is_sharpening(run, steps, norms, start)):
         return []
     step, path = int(steps[start]), _grew_most(run, int(steps[start]))
     if not paths.is_within(path or "", model):
@@ -78,7 +73,7 @@ def _over_time(run: Evidence, model: str) -> list[Finding]:
         f"lower learning rate, {clip}, or smaller initial weights."
     )
     severity, details = ERROR if fatal or high[-1] else WARNING, {"scalar": run.norm_names.get(model)}
-    return [Finding("exploding-gradient", severity, path, step, message, (), details)]
+    return [Fault(severity, path, step, message, details)]
 
 
 def _is_sharpening(run: Evidence, steps: NDArray[np.int64], norms: Floats, start: int) -> bool:
@@ -107,7 +102,7 @@ def _grew_most(run: Evidence, step: int) -> str | None:
     return layers[layer] or None if after[layer] > 10 * before[layer] else None
 
 
-def _over_depth(run: Evidence) -> list[Finding]:
+def _over_depth(run: Evidence) -> list[Fault]:
     """Gradients that are huge from the start, because each layer multiplies them."""
     pooled = run.pooled(GRADIENTS)
     first = pooled.steps[:_SNAPSHOTS_IN_A_ROW].tolist()
@@ -120,7 +115,7 @@ def _over_depth(run: Evidence) -> list[Finding]:
     forward = np.nanmax(spreads) / max(spreads[0], 1.0) if spreads and spreads[0] > 0 else 0.0
     if max(forward, backward) < DEPTH_GAIN or not np.all(rms[worst, :_SNAPSHOTS_IN_A_ROW] >= LARGE_RMS):
         return []
-    path, step = run.layers[worst] or None, int(pooled.steps[0])
+    path, step = run.layers[worst], int(pooled.steps[0])
     gain = (
         f"activations grow {forward:,.0f} times on their way through the model"
         if forward >= backward
@@ -131,13 +126,11 @@ def _over_depth(run: Evidence) -> list[Finding]:
         f"The gradient RMS of {named(path)} is {rms[worst, 0]:.3g} from the first snapshot, at step "
         f"{step:,}, and {gain}. Try smaller initial weights (He or Glorot), or normalization layers."
     )
-    details = of_tensor(run.largest_weight(run.layers[worst]).path, GRADIENTS, "gradient_peak")
-    return [
-        Finding("exploding-gradient", ERROR if run.broken_at else WARNING, path, step, message, (), details)
-    ]
+    details = of_tensor(run.largest_weight(path).path, GRADIENTS, "gradient_peak")
+    return [Fault(ERROR if run.broken_at else WARNING, path, step, message, details)]
 
 
-def _at_first(run: Evidence) -> list[Finding]:
+def _at_first(run: Evidence) -> list[Fault]:
     """A recurrent layer multiplies its gradient within itself, where no other layer shows the growth."""
     pooled, name = run.pooled(GRADIENTS), run.norm_names.get("")
     if not is_at_first(run):
@@ -149,9 +142,7 @@ def _at_first(run: Evidence) -> list[Finding]:
         f"before any update, for a loss of {run.loss.values[0]:.3g}. Try smaller or orthogonal initial "
         "weights, and gradient clipping."
     )
-    return [
-        Finding("exploding-gradient", ERROR, path or None, int(norms.steps[0]), message, (), {"scalar": name})
-    ]
+    return [Fault(ERROR, path, int(norms.steps[0]), message, {"scalar": name})]
 
 
 def is_at_first(run: Evidence) -> bool:
@@ -162,7 +153,7 @@ def is_at_first(run: Evidence) -> bool:
     )
 
 
-def vanishing_gradient(run: Evidence) -> list[Finding]:
+def vanishing_gradient(run: Evidence) -> list[Fault]:
     pooled = run.pooled(GRADIENTS)
     rms = np.nan_to_num(pooled.touched_rms)
     if not rms.any():
@@ -174,14 +165,10 @@ def vanishing_gradient(run: Evidence) -> list[Finding]:
             f"No layer's gradient RMS has passed {rms.max():.2g} since step {step:,}. Check the scale of the "
             "loss and of the initial weights."
         )
-        return [
-            Finding(
-                "vanishing-gradient", WARNING, None, step, message, (), {"scalar": run.norm_names.get("")}
-            )
-        ]
+        return [Fault(WARNING, None, step, message, {"scalar": run.norm_names.get("")})]
 
     ratios = rms / rms.max(axis=0)
-    found: dict[int, Finding] = {}
+    found: dict[int, Fault] = {}
     limit = FADED
     for layer, path in enumerate(run.layers):
         # A gradient of exactly zero is cut off, not small.
@@ -203,14 +190,14 @@ def vanishing_gradient(run: Evidence) -> list[Finding]:
             "weights in the layers after it."
         )
         details = of_tensor(run.largest_weight(path).path, GRADIENTS, "gradient_norm")
-        found[layer] = Finding("vanishing-gradient", WARNING, path or None, step, message, (), details)
+        found[layer] = Fault(WARNING, path, step, message, details)
     if not found:
         return []
     depth = -np.log(np.where(ratios[:, -1] > 0, ratios[:, -1], 1.0))
     last, faintest = max(found), max(found, key=depth.__getitem__)
     # Where one place takes most of the gradient, the layer just before it is the one to look at.
     cliff = last + 1 < len(depth) and depth[last] - depth[last + 1] > depth[faintest] / 2
-    return first_of([found.pop(last if cliff else faintest), *found.values()])
+    return [found.pop(last if cliff else faintest), *found.values()]
 
 
 def _is_a_bias(run: Evidence, layer: str) -> bool:

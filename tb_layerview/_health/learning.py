@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from tb_layerview._core.kinds import ACTIVATIONS, GRADIENTS, UPDATES, WEIGHTS
 from tb_layerview._core.table import Table
 from tb_layerview._health import onset
 from tb_layerview._health.evidence import Evidence, of_tensor
-from tb_layerview._health.finding import ERROR, WARNING, Finding, fold
+from tb_layerview._health.finding import ERROR, WARNING, Fault
 
 MOST_PARAMETERS = 0.5
 LOST_IN_ROUNDING = 1e-6
@@ -24,7 +25,7 @@ _UNUSED_HEAD = "pooler"
 """BERT and its kin bring it along, whether the task reads it or not."""
 
 
-def not_learning(run: Evidence) -> list[Finding]:
+def not_learning(run: Evidence) -> Iterator[Fault]:
     # Such as a teacher network, watched without an optimizer.
     unseen = {mark.path or "" for mark in run.log.marks_of(marks.Missing) if mark.kind == UPDATES}
 
@@ -44,26 +45,22 @@ def not_learning(run: Evidence) -> list[Finding]:
         if reason:
             stuck[path] = reason
     if not stuck:
-        return []
-
-    def finding(path: str, step: int, evidence: str) -> Finding:
-        message = f"{'Layer ' * path.isdecimal()}{path or 'The model'} is not learning: {evidence}"
-        proof = run.largest_weight(path if path in stuck else last).path
-        return Finding(
-            "not-learning", severity, path or None, step, message, (), of_tensor(proof, WEIGHTS, "drift")
-        )
+        return
 
     size = {path: sum(node.params or 1 for node in nodes) for path, nodes in run.weights_of.items()}
     severity = ERROR if sum(size[path] for path in stuck) >= MOST_PARAMETERS * sum(size.values()) else WARNING
     # A cut starves all that comes before it, so the last of them is nearest to the cause.
     last = list(stuck)[-1]
     block = _stuck_block(run, last, set(stuck))
-    echoes = [finding(path, *reason) for path, reason in stuck.items() if path != block]
-    return [fold(finding(block, *stuck[last]), echoes)]
+    echoes = {path: reason for path, reason in stuck.items() if path != block}
+    for path, (step, evidence) in {block: stuck[last], **echoes}.items():
+        message = f"{'Layer ' * path.isdecimal()}{path or 'The model'} is not learning: {evidence}"
+        proof = run.largest_weight(path if path in stuck else last).path
+        yield Fault(severity, path, step, message, of_tensor(proof, WEIGHTS, "drift"))
 
 
 def _cut_off(run: Evidence, layer: int, weights: list[Table]) -> tuple[int, str] | None:
-    gradients, nodes = run.pooled(GRADIENTS), run.weights_of[run.layers[layer]]
+    gradients, path = run.pooled(GRADIENTS), run.layers[layer]
     seen = ~np.isnan(gradients.norm[layer])
     steps, norms = gradients.steps[seen], gradients.norm[layer, seen]
     if len(steps):
@@ -74,29 +71,23 @@ def _cut_off(run: Evidence, layer: int, weights: list[Table]) -> tuple[int, str]
         step, count = int(steps[start]), len(steps) - start
         since = f"{count:,} snapshots"
         # An expert may get its rows between the snapshots.
-        if _may_be_idle(run, run.layers[layer], step):
+        if _may_be_idle(run, path, step):
             return None
-        if len(peaks := run.log.gradient_peaks(run.layers[layer])):
+        if len(peaks := run.log.gradient_peaks(path)):
             alive = peaks.steps[peaks.values > 0]
             silent = int(peaks.steps[-1] - alive.max(initial=step - 1))
             if alive.max(initial=-1) >= step and silent < max(_SILENT_STEPS, peaks.steps[-1] // 4):
                 return None
             step, since = int(alive[-1]) + 1 if len(alive) else step, "on every step"
-        evidence = _why(
-            run, run.layers[layer], f"Its gradient is exactly zero since step {step:,} ({since})."
-        )
+        evidence = _why(run, path, f"Its gradient is exactly zero since step {step:,} ({since}).")
         # After a clean break, momentum keeps the weights moving for a while.
         if start and norms[:start].all() and not norms[start:].any():
             return step, evidence
-    elif onset.long_enough(gradients.steps) and all(node.trainable for node in nodes):
+    elif onset.long_enough(gradients.steps) and all(node.trainable for node in run.weights_of[path]):
         step, count = int(gradients.steps[0]), len(gradients.steps)
-        if _may_be_idle(run, run.layers[layer], step) or np.any(
-            run.log.gradient_peaks(run.layers[layer]).values > 0
-        ):
+        if _may_be_idle(run, path, step) or np.any(run.log.gradient_peaks(path).values > 0):
             return None
-        evidence = _why(
-            run, run.layers[layer], f"It is trainable, but has no gradient in {count:,} snapshots."
-        )
+        evidence = _why(run, path, f"It is trainable, but has no gradient in {count:,} snapshots.")
     else:
         return None
     # An expert that few batches reach, or an averaged copy, moves between the snapshots.
@@ -124,12 +115,8 @@ def _why(run: Evidence, layer: str, evidence: str) -> str:
         mark.kind == ACTIVATIONS and paths.is_within(layer, mark.path or "")
         for mark in run.log.marks_of(marks.Missing)
     )
-    if (
-        ran
-        and not hidden
-        and not any(paths.is_within(path, layer) for path in ran)
-        and not layer.endswith("cell")
-    ):
+    called = hidden or layer.endswith("cell") or any(paths.is_within(path, layer) for path in ran)
+    if ran and not called:
         return f"it is never called. {evidence} Call it in the model, or remove it."
     cut = run.words(
         "stop_gradient or detach",
@@ -160,11 +147,8 @@ def _unchanged(run: Evidence, layer: int, weights: Table, *, others_move: bool) 
             return None
     first, last = int(weights.steps[0]), int(weights.steps[-1])
     gradient = f", though its gradient norm reached {np.nanmax(norms):.3g}" if pushed else ""
-    return (
-        first,
-        f"it is not updated. Its weights are the same from step {first:,} to {last:,}{gradient}. "
-        f"{_NOT_UPDATED}",
-    )
+    evidence = f"Its weights are the same from step {first:,} to {last:,}{gradient}."
+    return first, f"it is not updated. {evidence} {_NOT_UPDATED}"
 
 
 def _is_constant(rows: Table) -> bool:

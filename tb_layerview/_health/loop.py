@@ -5,13 +5,13 @@ from __future__ import annotations
 from tb_layerview._core import observations as seen
 from tb_layerview._core import paths
 from tb_layerview._health.evidence import Evidence, named
-from tb_layerview._health.finding import ERROR, WARNING, Finding
+from tb_layerview._health.finding import ERROR, WARNING, Fault
 
 _LEAST_STEPS = 5
 """Updates made in evaluation mode, before that counts as a fault."""
 
 
-def stale_gradients(run: Evidence) -> list[Finding]:
+def stale_gradients(run: Evidence) -> list[Fault]:
     stale = run.seen(seen.StaleGradients)
     if len(stale) < 2:
         return []
@@ -23,10 +23,10 @@ def stale_gradients(run: Evidence) -> list[Finding]:
         "once for each update."
     )
     details = {"scalar": next(iter(run.norm_names.values()), None)}
-    return [Finding("stale-gradients", ERROR, first.path, first.step, message, (), details)]
+    return [Fault(ERROR, first.path, first.step, message, details)]
 
 
-def eval_mode(run: Evidence) -> list[Finding]:
+def eval_mode(run: Evidence) -> list[Fault]:
     changes = run.seen(seen.Mode)
     for i, change in enumerate(changes):
         ends = (later.step for later in changes[i + 1 :] if later.model == change.model and not later.stopped)
@@ -39,11 +39,11 @@ def eval_mode(run: Evidence) -> list[Finding]:
                 f"for {steps:,} updates, {modules} of dropout or batch normalization stopped training. Call "
                 "model.train() after each validation pass."
             )
-            return [Finding("eval-mode", WARNING, part, change.step, message)]
+            return [Fault(WARNING, part, change.step, message)]
     return []
 
 
-def replicas_differ(run: Evidence) -> list[Finding]:
+def replicas_differ(run: Evidence) -> list[Fault]:
     checks = run.seen(seen.Replicas)
     # Workers that average their weights now and then are alike again afterwards.
     apart = [check for i, check in enumerate(checks) if all(later.differing for later in checks[i:])]
@@ -61,4 +61,4 @@ def replicas_differ(run: Evidence) -> list[Finding]:
         f"such as {last.path}. {change}"
     )
     layer = paths.parent(last.path or "") if last.differing < last.compared else ""
-    return [Finding("replicas-differ", ERROR, layer or None, first.step, message)]
+    return [Fault(ERROR, layer, first.step, message)]

@@ -12,7 +12,7 @@ from tb_layerview._core import observations as seen
 from tb_layerview._core.kinds import DATA, OUTPUTS, TARGETS
 from tb_layerview._core.observations import Loss
 from tb_layerview._health.evidence import Evidence, named, of_tensor
-from tb_layerview._health.finding import ERROR, WARNING, Finding, first_of
+from tb_layerview._health.finding import ERROR, WARNING, Fault
 
 _INF = math.inf
 _RANGES = {
@@ -27,37 +27,26 @@ _MARGIN = 0.15
 """Of the targets' spread, by which a twentieth of them must lie out of the output's reach."""
 
 
-class _Fault(NamedTuple):
+class _Mismatch(NamedTuple):
     message: str
     severity: str = ERROR
     proof: str = OUTPUTS
 
 
-def loss_mismatch(run: Evidence) -> list[Finding]:
+def loss_mismatch(run: Evidence) -> list[Fault]:
     calls: dict[tuple[str, str | None], list[Loss]] = defaultdict(list)
     for call in run.seen(seen.Loss):
         calls[call.name, call.operation].append(_behind_compiled_code(run, call))
     found = []
     for own in calls.values():
         for check in _CHECKS:
-            faults = [(call, fault) for call in own if (fault := check(run, call))]
+            wrong = [(call, mismatch) for call in own if (mismatch := check(run, call))]
             # One odd batch, such as a last one of a single example, is no fault of the set-up.
-            if 2 * len(faults) >= len(own):
-                call, fault = faults[0]
-                details = of_tensor(fault.proof, DATA)
-                found.append(
-                    Finding(
-                        "loss-mismatch",
-                        fault.severity,
-                        call.path or None,
-                        call.step,
-                        fault.message,
-                        (),
-                        details,
-                    )
-                )
+            if 2 * len(wrong) >= len(own):
+                call, (message, severity, proof) = wrong[0]
+                found.append(Fault(severity, call.path, call.step, message, of_tensor(proof, DATA)))
                 break
-    return first_of(sorted(found, key=lambda finding: (finding.severity != ERROR, finding.step)))
+    return sorted(found, key=lambda fault: (fault.severity != ERROR, fault.step))
 
 
 def _behind_compiled_code(run: Evidence, call: Loss) -> Loss:
@@ -72,24 +61,24 @@ def _behind_compiled_code(run: Evidence, call: Loss) -> Loss:
     return replace(call, path=last, operation="softmax" if shares else run.functions.get(last or ""))
 
 
-def _one_unit(run: Evidence, call: Loss) -> _Fault | None:
+def _one_unit(run: Evidence, call: Loss) -> _Mismatch | None:
     width = call.output_shape[-1] if len(call.output_shape) > 1 else None
     if call.operation == "softmax" and width == 1:
         change = run.words("a sigmoid", keras='activation="sigmoid"')
-        return _Fault(
+        return _Mismatch(
             f"A softmax over the one unit of {named(call.path)} always gives 1. The output has the shape "
             f"{call.output_shape}, so no gradient passes. Use {change}, or one unit for each class."
         )
     if call.measures == seen.CLASSES and call.classes == 1:
         change = run.words("a binary cross-entropy", keras="binary_crossentropy", torch="BCEWithLogitsLoss")
-        return _Fault(
+        return _Mismatch(
             f"{call.name} is given a single class, so the loss is always 0. {named(call.path)} gives the "
             f"shape {call.output_shape}. Use {change}, or one unit for each class."
         )
     return None
 
 
-def _shapes(run: Evidence, call: Loss) -> _Fault | None:
+def _shapes(run: Evidence, call: Loss) -> _Mismatch | None:
     output, target = call.output_shape, call.target_shape
     if target is None or call.measures == seen.CLASSES or math.prod(target) == 1:
         return None
@@ -101,12 +90,12 @@ def _shapes(run: Evidence, call: Loss) -> _Fault | None:
     )
     if math.prod(result) > math.prod(output) > 1:
         change = run.words("Give both one shape.", torch="Give both one shape, as with output.squeeze(-1).")
-        return _Fault(
+        return _Mismatch(
             f"The output is broadcast against the targets, and can only learn their mean. {evidence} {change}"
         )
     # PyTorch users expand a target for an ensemble on purpose, and so may a loss of one's own, for quantiles.
     if math.prod(result) > math.prod(target) and run.framework == "keras" and call.measures != seen.OTHER:
-        return _Fault(
+        return _Mismatch(
             f"Each target is broadcast over several outputs. {evidence} Give the last layer one unit for "
             "each target, or use a sparse loss if the targets are classes.",
             WARNING,
@@ -114,7 +103,7 @@ def _shapes(run: Evidence, call: Loss) -> _Fault | None:
     return None
 
 
-def _squashed_before_logits(run: Evidence, call: Loss) -> _Fault | None:
+def _squashed_before_logits(run: Evidence, call: Loss) -> _Mismatch | None:
     operation = call.operation or ""
     harmless = operation == "log_softmax" and call.measures != seen.BINARY
     if call.takes != seen.LOGITS or operation not in _RANGES or harmless:
@@ -127,14 +116,14 @@ def _squashed_before_logits(run: Evidence, call: Loss) -> _Fault | None:
         change += run.words("", torch=", or use BCELoss") if call.measures == seen.BINARY else ""
     # There Keras finds the logits behind the activation, and uses them.
     mended = is_probability and run.log.config.get("backend") == "tensorflow"
-    return _Fault(
+    return _Mismatch(
         f"{call.name} takes logits, but is given the output of a {operation}. After {named(call.path)} the "
         f"values can only lie between {low:g} and {high:g}, which keeps the model from being sure. {change}.",
         ERROR if is_probability and not mended else WARNING,
     )
 
 
-def _squashed_again(run: Evidence, call: Loss) -> _Fault | None:
+def _squashed_again(run: Evidence, call: Loss) -> _Mismatch | None:
     """A layer that only squashes follows one that has. Its outputs show that it is no other branch's."""
     order = max((flow.layers for flow in run.seen(seen.Flow)), key=len, default=())
     if call.path not in order[1:] or call.path in run.weights_of or call.output_range is None:
@@ -144,14 +133,14 @@ def _squashed_again(run: Evidence, call: Loss) -> _Fault | None:
     alone = len({each.path for each in run.seen(seen.Loss)}) == 1
     if not (narrow and alone) or run.functions.get(before) not in ("softmax", "sigmoid"):
         return None
-    return _Fault(
+    return _Mismatch(
         f"The output is squashed twice. {named(before)} ends in a {run.functions[before]}, and "
         f"{named(call.path)} applies a {call.operation} to that, which gives only values from {low:.3g} to "
         f"{high:.3g}. Remove one of the two."
     )
 
 
-def _no_probabilities(run: Evidence, call: Loss) -> _Fault | None:
+def _no_probabilities(run: Evidence, call: Loss) -> _Mismatch | None:
     if call.takes != seen.PROBABILITIES:
         return None
     low, high = call.output_range or (0.0, 1.0)
@@ -163,12 +152,12 @@ def _no_probabilities(run: Evidence, call: Loss) -> _Fault | None:
             keras=f'Pass from_logits=True to the loss, or end with activation="{squash}"',
         )
         values = f"values from {low:.3g} to {high:.3g}" if call.output_range else "values of any size"
-        return _Fault(
+        return _Mismatch(
             f"{call.name} takes probabilities, but is given logits. {named(call.path)} ends in no {squash} "
             f"and gives {values}, and those outside 0 to 1 are clipped and get no gradient. {change}."
         )
     if call.measures == seen.CLASSES and call.operation == "sigmoid":
-        return _Fault(
+        return _Mismatch(
             f"{call.name} takes probabilities that add up to 1, but is given those of a sigmoid. Each of the "
             f"{call.classes} outputs of {named(call.path)} is squashed alone. End with a softmax.",
             WARNING,
@@ -176,11 +165,11 @@ def _no_probabilities(run: Evidence, call: Loss) -> _Fault | None:
     return None
 
 
-def _no_logarithms(run: Evidence, call: Loss) -> _Fault | None:
+def _no_logarithms(run: Evidence, call: Loss) -> _Mismatch | None:
     if call.takes != seen.LOG_PROBABILITIES:
         return None
     if not call.across_classes:
-        return _Fault(
+        return _Mismatch(
             f"The log_softmax before {call.name} runs along the wrong axis. After {named(call.path)} the "
             f"shape is {call.output_shape}, with {call.classes} classes. Set its dim to the axis of the "
             "classes."
@@ -188,34 +177,34 @@ def _no_logarithms(run: Evidence, call: Loss) -> _Fault | None:
     if call.operation == seen.LINEAR or _RANGES.get(call.operation or "", (0, 0))[1] > 0:
         given = "logits" if call.operation == seen.LINEAR else f"the output of a {call.operation}"
         other = ", or give the logits to cross_entropy" if call.measures == seen.CLASSES else ""
-        return _Fault(
+        return _Mismatch(
             f"{call.name} takes log-probabilities, but is given {given}. {named(call.path)} can give values "
             f"above 0, which no log-probability is. End with log_softmax{other}."
         )
     return None
 
 
-def _bad_labels(run: Evidence, call: Loss) -> _Fault | None:
+def _bad_labels(run: Evidence, call: Loss) -> _Mismatch | None:
     if call.target_range is None:
         return None
     least, *_, most = call.target_range
     given = f"The targets run from {least:.3g} to {most:.3g}"
     is_sparse = call.measures == seen.CLASSES and call.target_sum is None
     if is_sparse and call.classes and most >= call.classes:
-        return _Fault(
+        return _Mismatch(
             f"There are labels that {named(call.path)} has no output for. {given}, and it has {call.classes} "
             "outputs. Count the labels from 0, or give it one unit for each class.",
             proof=TARGETS,
         )
     if call.measures in (seen.BINARY, seen.CLASSES) and not is_sparse and (least < -0.01 or most > 1.01):
-        return _Fault(
+        return _Mismatch(
             f"{call.name} takes targets between 0 and 1, and is given others. {given}, so the loss has no "
             "lower bound. Map them to 0 and 1, or use a loss for classes or for values.",
             proof=TARGETS,
         )
     shares_one = call.operation == "softmax" or (call.measures == seen.CLASSES and not is_sparse)
     if shares_one and (call.target_sum or 0) > 1.2:
-        return _Fault(
+        return _Mismatch(
             "A softmax shares one label among the classes, but the examples have several. Their targets "
             f"add up to {call.target_sum:.2g} on average. End {named(call.path)} with a sigmoid, and use a "
             "binary cross-entropy.",
@@ -224,14 +213,14 @@ def _bad_labels(run: Evidence, call: Loss) -> _Fault | None:
     return None
 
 
-def _out_of_reach(run: Evidence, call: Loss) -> _Fault | None:
+def _out_of_reach(run: Evidence, call: Loss) -> _Mismatch | None:
     if call.takes != seen.VALUES or call.target_range is None or call.operation not in _RANGES:
         return None
     (low, high), (least, lower, upper, most) = _RANGES[call.operation], call.target_range
     margin = _MARGIN * min(upper - lower or most - least, high - low)
     if lower >= low - margin and upper <= high + margin:
         return None
-    return _Fault(
+    return _Mismatch(
         f"The {call.operation} at the end of the model cannot reach the targets. After {named(call.path)} "
         f"the values lie between {low:g} and {high:g}, and the targets run from {least:.3g} to {most:.3g}. "
         f"Remove the {call.operation}, or scale the targets to its range.",
@@ -239,7 +228,7 @@ def _out_of_reach(run: Evidence, call: Loss) -> _Fault | None:
     )
 
 
-_CHECKS: tuple[Callable[[Evidence, Loss], _Fault | None], ...] = (
+_CHECKS: tuple[Callable[[Evidence, Loss], _Mismatch | None], ...] = (
     _one_unit,
     _squashed_before_logits,
     _squashed_again,

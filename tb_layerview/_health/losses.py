@@ -7,7 +7,7 @@ import numpy as np
 from tb_layerview._core import marks, observations, series
 from tb_layerview._core.series import Series
 from tb_layerview._health.evidence import Evidence
-from tb_layerview._health.finding import WARNING, Finding, first_of
+from tb_layerview._health.finding import WARNING, Fault
 
 JUMP = 3.0
 """A spike is this many times the recent median, and this many times as far above it as any recent loss."""
@@ -26,14 +26,14 @@ _LONG_RUN = 1000
 _RARE_RISES = 20
 
 
-def loss_spike(run: Evidence) -> list[Finding]:
+def loss_spike(run: Evidence) -> list[Fault]:
     several = len(run.loss_names) > 1
     found = [each for name in run.loss_names for each in _spikes(run, name, LARGE_JUMP if several else JUMP)]
     # The losses of rivals trade places by design.
-    return [] if several and run.has_rivals else first_of(found)
+    return [] if several and run.has_rivals else (found)
 
 
-def _spikes(run: Evidence, name: str, least: float) -> list[Finding]:
+def _spikes(run: Evidence, name: str, least: float) -> list[Fault]:
     points = _by_share(run, run.scalar(name))
     recorded = run.log.marks_of(marks.Spike)
     # Without its start, a run has no loss to tell a spike from the noise near zero by.
@@ -51,7 +51,7 @@ def _spikes(run: Evidence, name: str, least: float) -> list[Finding]:
             f"{usual:.3g} to {points.values[at]:.3g} at step {step:,}{_batch(run, mark, step)}.{moved} "
             "Look at that batch's data; if it is sound, try gradient clipping or a lower learning rate."
         )
-        found.append(Finding("loss-spike", WARNING, path, step, message, (), {"scalar": name}))
+        found.append(Fault(WARNING, path, step, message, {"scalar": name}))
     return found
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from tb_layerview._core import marks, observations, paths, scalar_roles, series,
 from tb_layerview._core.kinds import ACTIVATIONS, DATA, GRADIENTS, LOSS_ORDER, TABLE
 from tb_layerview._core.limits import MAX_PATH_DEPTH
 from tb_layerview._health.evidence import declares_float16, of_tensor, skipped_steps, uses_float16
-from tb_layerview._health.finding import ERROR, Finding
+from tb_layerview._health.finding import ERROR, Fault
 from tb_layerview._runs.log import RunLog
 
 _SHOWN_ROWS = 8
@@ -33,17 +34,15 @@ _ADVICE = {
 }
 
 
-def first(log: RunLog) -> Finding | None:
+def first(log: RunLog) -> Fault | None:
     """What the recorder saw on the step itself, unless the stored values show an earlier one."""
     skipped = set(skipped_steps(log).tolist())
     seen = [m for m in log.marks_of(marks.NonFinite) if m.phase != "backward" or m.step not in skipped]
-    found = [_of_mark(log, mark) for mark in seen]
-    if stored := _of_values(log):
-        found.append(stored)
-    return min(found, key=lambda finding: finding.step, default=None)
+    found = [*(_of_mark(log, mark) for mark in seen), *_of_values(log)]
+    return min(found, key=lambda fault: fault.step, default=None)
 
 
-def _of_mark(log: RunLog, mark: marks.NonFinite) -> Finding:
+def _of_mark(log: RunLog, mark: marks.NonFinite) -> Fault:
     path = None if mark.phase == "input" else mark.path
     words = [_cause(log, mark), marks.describe_non_finite(replace(mark, path=path))]
     if mark.examples:
@@ -58,27 +57,24 @@ def _of_mark(log: RunLog, mark: marks.NonFinite) -> Finding:
         "source": mark.source,
         "examples": list(mark.examples) if mark.examples else None,
     }
-    return Finding("non-finite", ERROR, path or None, mark.step, " ".join(words), (), details)
+    return Fault(ERROR, path, mark.step, " ".join(words), details)
 
 
 def _cause(log: RunLog, mark: marks.NonFinite) -> str:
     if mark.phase == "update" and (epsilon := _lost_epsilon(log)) is not None:
         return f"The optimizer's epsilon of {epsilon:g} is zero in float16, so the update divides by zero."
-    if mark.operation and mark.phase in ("forward", "backward"):
-        call = f"{mark.operation}{f' at {mark.source}' if mark.source else ''}"
-        return (
-            f"The derivative of {call} is not finite."
-            if mark.phase == "backward"
-            else f"The operation {call} gives NaN or Inf."
-        )
+    call = f"{mark.operation}{f' at {mark.source}' if mark.source else ''}"
+    if mark.operation and mark.phase == "backward":
+        return f"The derivative of {call} is not finite."
+    if mark.operation and mark.phase == "forward":
+        return f"The operation {call} gives NaN or Inf."
     return _CAUSES.get(mark.phase, _UNKNOWN).format(mark.path or "the model")
 
 
 def _lost_epsilon(log: RunLog) -> float | None:
     """The optimizer's, if the weights' type cannot hold it or its square."""
-    small = [
-        o.epsilon for o in log.marks_of(observations.Optimizer) if o.epsilon is not None and o.epsilon < 3e-8
-    ]
+    epsilons = (optimizer.epsilon for optimizer in log.marks_of(observations.Optimizer))
+    small = [epsilon for epsilon in epsilons if epsilon is not None and epsilon < 3e-8]
     return small[0] if small and _trains_float16_weights(log) else None
 
 
@@ -94,22 +90,16 @@ def _advice(log: RunLog, phase: str) -> str:
     return f"float16 overflows at 65,504, so try float32 or bfloat16 there. {advice}" if overflow else advice
 
 
-def _of_values(log: RunLog) -> Finding | None:
-    sightings = [*_in_losses(log), *_in_tensors(log)]
-    if not sightings:
-        return None
-    earliest = min(sightings, key=lambda sighting: sighting[0])[1]
-    located = [finding for _, finding in sorted(sightings, key=lambda s: s[0]) if finding.path]
-    if earliest.path is None and located and located[0].step == earliest.step:
-        return located[0]
-    return earliest
+def _of_values(log: RunLog) -> list[Fault]:
+    """The earliest sighting. Within a step, one that has a layer goes first."""
+    faults = [fault for _, fault in sorted([*_in_losses(log), *_in_tensors(log)], key=lambda each: each[0])]
+    return sorted(faults, key=lambda fault: (fault.step, not fault.path))[:1]
 
 
-_Sighting = tuple[tuple[int, int, float], Finding]
+_Sighting = tuple[tuple[int, int, float], Fault]
 
 
-def _in_losses(log: RunLog) -> list[_Sighting]:
-    sightings: list[_Sighting] = []
+def _in_losses(log: RunLog) -> Iterator[_Sighting]:
     for key in log.scalar_keys:
         if log.roles[key.name].role == scalar_roles.LOSS:
             points = log.scalars(key)
@@ -121,15 +111,12 @@ def _in_losses(log: RunLog) -> list[_Sighting]:
                     f"{len(bad):,} of {len(points):,} points. {_ADVICE['unknown']}"
                 )
                 order = (step, LOSS_ORDER, float(key.split != "train"))
-                sightings.append(
-                    (order, Finding("non-finite", ERROR, None, step, message, (), {"scalar": key.name}))
-                )
-    return sightings
+                yield order, Fault(ERROR, None, step, message, {"scalar": key.name})
 
 
-def _in_tensors(log: RunLog) -> list[_Sighting]:
+def _in_tensors(log: RunLog) -> Iterator[_Sighting]:
     if not log.keys_with("nonfinite"):
-        return []
+        return
     skipped, scaled = skipped_steps(log), uses_float16(log)
     # A block's output comes after those of the layers inside it.
     ends = {
@@ -137,7 +124,6 @@ def _in_tensors(log: RunLog) -> list[_Sighting]:
         for place, node in enumerate(log.nodes)
         for depth, above in enumerate(paths.lineage(node.path))
     }
-    sightings: list[_Sighting] = []
     for place, key in enumerate(log.series_keys):
         if key.kind == DATA:
             continue  # NaN may stand for a missing value that the model or the loss masks.
@@ -145,26 +131,19 @@ def _in_tensors(log: RunLog) -> list[_Sighting]:
         bad = rows["nonfinite"] > 0
         if key.kind == GRADIENTS:
             bad &= ~np.isin(rows.steps, skipped) & (not scaled)
-        # Attention masks and range observers hold Inf on purpose, and a finite loss follows them.
-        by_design = not kind.of_weights or node.variety == "state"
-        if not bad.any():
-            continue
-        if key.kind == ACTIVATIONS:
+        if key.kind == ACTIVATIONS and bad.any():
             bad &= ~_loss_may_be_finite(log, rows.steps)
-        if not bad.any() or (
-            by_design
-            and (bad[0] or not kind.of_weights)
-            and _trained_past(log, int(rows.steps[bad.argmax()]))
-        ):
+        if not bad.any():
             continue
         at = int(bad.argmax())
         step = int(rows.steps[at])
+        # Attention masks and range observers hold Inf on purpose, and a finite loss follows them.
+        by_design = not kind.of_weights or (node.variety == "state" and at == 0)
+        if by_design and _trained_past(log, step):
+            continue
         since = f", and none at step {rows.steps[at - 1]:,}" if at and not rows["nonfinite"][at - 1] else ""
-        phase = (
-            "update"
-            if kind.of_weights and key.kind != GRADIENTS and _sound_gradients(log, step)
-            else kind.phase
-        )
+        by_update = kind.of_weights and key.kind != GRADIENTS and _sound_gradients(log, step)
+        phase = "update" if by_update else kind.phase
         message = (
             f"{_CAUSES.get(phase, _UNKNOWN).format(tree.owner(node) or 'the model')} "
             f"{rows['nonfinite'][at]:,.0f} of {rows['size'][at]:,.0f} {key.kind} of {key.path} are NaN or "
@@ -175,10 +154,7 @@ def _in_tensors(log: RunLog) -> list[_Sighting]:
         position = float(-place if kind.of_weights else ends[key.path])
         order = (step, kind.order, position)
         details = {"phase": phase if phase in _CAUSES else None, **of_tensor(key.path, key.kind)}
-        sightings.append(
-            (order, Finding("non-finite", ERROR, tree.owner(node) or None, step, message, (), details))
-        )
-    return sightings
+        yield order, Fault(ERROR, tree.owner(node), step, message, details)
 
 
 def _sound_gradients(log: RunLog, step: int) -> bool:

@@ -10,7 +10,7 @@ from tb_layerview._core.kinds import ACTIVATIONS, GRADIENTS
 from tb_layerview._core.series import SeriesKey
 from tb_layerview._health import onset
 from tb_layerview._health.evidence import Evidence, named, of_tensor, uses_float16
-from tb_layerview._health.finding import ERROR, WARNING, Finding, first_of
+from tb_layerview._health.finding import ERROR, WARNING, Fault
 
 LARGEST = 65504.0
 NEAR_OVERFLOW = LARGEST / 2
@@ -23,39 +23,28 @@ SKIPS = 30
 """A loss scale needs up to some 20 skipped steps to find its level."""
 
 
-def float16_range(run: Evidence) -> list[Finding]:
-    return first_of([*(_overflow(run) if uses_float16(run.log) else []), *_skips(run), *_underflow(run)])
+def float16_range(run: Evidence) -> list[Fault]:
+    return [*(_overflow(run) if uses_float16(run.log) else []), *_skips(run), *_underflow(run)]
 
 
-def _overflow(run: Evidence) -> list[Finding]:
+def _overflow(run: Evidence) -> list[Fault]:
     found = []
     for node, rows in run.outputs:
         # Masks are filled with the most negative number, and what is larger is not float16.
         peak = np.maximum(rows["max"], np.where(rows["min"] > -0.99 * LARGEST, -rows["min"], 0))
         near = (peak >= NEAR_OVERFLOW) & (peak <= LARGEST)
         if near[-3:].any():
-            step = int(rows.steps[near.argmax()])
+            step, details = int(rows.steps[near.argmax()]), of_tensor(node.path, ACTIVATIONS)
             message = (
                 f"The activations of {named(node.path)} are too large for float16. They reach "
                 f"{peak[near].max():,.0f}, from step {step:,}, and float16 overflows at 65,504. Normalize "
                 "its inputs, or run it in float32 or bfloat16."
             )
-            severity = WARNING if run.broken_at is None else ERROR
-            found.append(
-                Finding(
-                    "float16-range",
-                    severity,
-                    tree.owner(node) or None,
-                    step,
-                    message,
-                    (),
-                    of_tensor(node.path, ACTIVATIONS),
-                )
-            )
-    return sorted(found, key=lambda finding: finding.step)
+            found.append(Fault(run.severity, tree.owner(node), step, message, details))
+    return sorted(found, key=lambda fault: fault.step)
 
 
-def _skips(run: Evidence) -> list[Finding]:
+def _skips(run: Evidence) -> list[Fault]:
     steps = run.skipped if run.broken_at is None else run.skipped[run.skipped < run.broken_at]
     counts = steps.searchsorted(steps + SKIP_WINDOW) - np.arange(len(steps))
     if not np.any(counts >= SKIPS):
@@ -68,10 +57,10 @@ def _skips(run: Evidence) -> list[Finding]:
         f"{len(steps):,} in all. Let the scale fall further, try "
         "bfloat16, and look for a gradient that is NaN in float32 too."
     )
-    return [Finding("float16-range", ERROR if counts.max() > 2 * SKIPS else WARNING, None, step, message)]
+    return [Fault(ERROR if counts.max() > 2 * SKIPS else WARNING, None, step, message)]
 
 
-def _underflow(run: Evidence) -> list[Finding]:
+def _underflow(run: Evidence) -> list[Fault]:
     pooled = run.pooled(GRADIENTS)
     found = []
     for layer, path in enumerate(run.layers):
@@ -90,22 +79,8 @@ def _underflow(run: Evidence) -> list[Finding]:
                 f"{last['zeros'][0] / last['size'][0]:.0%} are zero, and the rest have an RMS of "
                 f"{rms[-1]:.2g}, where float16 ends at 6e-08. Turn on loss scaling, or use bfloat16."
             )
-            found.append(
-                (
-                    step,
-                    rms[-1],
-                    Finding(
-                        "float16-range",
-                        WARNING,
-                        path or None,
-                        step,
-                        message,
-                        (),
-                        of_tensor(largest.path, GRADIENTS),
-                    ),
-                )
-            )
-    return [finding for *_, finding in sorted(found, key=lambda entry: entry[:2])]
+            found.append((step, rms[-1], Fault(WARNING, path, step, message, of_tensor(key.path, GRADIENTS))))
+    return [fault for *_, fault in sorted(found, key=lambda entry: entry[:2])]
 
 
 def _ends_at_the_floor(magnitudes: Magnitudes) -> bool:

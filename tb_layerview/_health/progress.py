@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import weakref
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+import cachetools
 import numpy as np
 from numpy.typing import NDArray
 
@@ -65,10 +67,8 @@ class Progress:
 
     def level(self, start: float, stop: float) -> float:
         """Between two shares of the run."""
-        count = len(self.levels)
-        return float(
-            np.mean(self.levels[int(start * count) : max(round(stop * count), int(start * count) + 1)])
-        )
+        first, end = int(start * len(self.levels)), round(stop * len(self.levels))
+        return float(np.mean(self.levels[first : max(end, first + 1)]))
 
     @property
     def keeps_rising(self) -> bool:
@@ -76,17 +76,9 @@ class Progress:
         return self.first < early and 1.2 * early < middle and 1.2 * middle < self.late
 
 
-_known: weakref.WeakKeyDictionary[Evidence, Progress | None] = weakref.WeakKeyDictionary()
-
-
+@cachetools.cached(weakref.WeakKeyDictionary(), key=lambda run: run)
 def progress_of(run: Evidence) -> Progress | None:
     """None without a loss of at least a few points."""
-    if run not in _known:
-        _known[run] = _progress(run)
-    return _known[run]
-
-
-def _progress(run: Evidence) -> Progress | None:
     steps, values = run.loss.steps, run.loss.values
     if not len(steps):
         return None
@@ -112,25 +104,32 @@ def _baseline(run: Evidence, first: float) -> float | None:
     if not targets or call.weighted:
         return None
     weights = [each.examples for each in targets]
-    mean, spread = _mean_and_variance([each.mean for each in targets], weights)
-    variance = float(np.average([each.variance for each in targets], weights=weights))
+
+    def average(values: Iterable[float]) -> float:
+        return float(np.average(list(values), weights=weights))
+
+    mean, variance = average(each.mean for each in targets), average(each.variance for each in targets)
+    spread = average(np.square(each.mean - mean) for each in targets)
     if call.measures == seen.BINARY and all(each.entropy is not None for each in targets):
-        alone = targets[0].columns == 1
-        return (
-            _entropy([mean, 1 - mean]) if alone else float(np.mean([t.entropy or 0 for t in targets]))
-        ) or None
+        of_columns = float(np.mean([each.entropy or 0 for each in targets]))
+        return (_entropy([mean, 1 - mean]) if targets[0].columns == 1 else of_columns) or None
     # Targets that a model makes for itself, as in Q-learning, move as it does.
     if spread > _DRIFTING * variance / np.mean(weights):
         return None
     if call.measures == seen.ABSOLUTE:
-        return float(np.average([each.deviation for each in targets], weights=weights)) or None
+        return average(each.deviation for each in targets) or None
     return (variance + spread or None) if call.measures == seen.SQUARED else None
 
 
-def _of_classes(targets: list[seen.Targets], classes: int) -> float:
+def class_counts(targets: list[seen.Targets]) -> Counter[int]:
     counts = Counter[int]()
     for each in targets:
         counts.update(dict(zip(each.classes, each.counts, strict=True)))
+    return counts
+
+
+def _of_classes(targets: list[seen.Targets], classes: int) -> float:
+    counts = class_counts(targets)
     total = sum(counts.values())
     # A sample of many classes says little of how common each is.
     if classes > _MANY_CLASSES or total < 4 * classes:
@@ -149,8 +148,3 @@ def _of_a_classifier(run: Evidence, first: float, classes: int | None) -> float 
 
 def _entropy(shares: list[float]) -> float:
     return -sum(share * math.log(share) for share in shares if share > 0)
-
-
-def _mean_and_variance(values: list[float], weights: list[int]) -> tuple[float, float]:
-    mean = float(np.average(values, weights=weights))
-    return mean, float(np.average(np.square(np.subtract(values, mean)), weights=weights))

@@ -9,7 +9,7 @@ import numpy as np
 from tb_layerview._core import observations as seen
 from tb_layerview._core.series import Series
 from tb_layerview._health.evidence import Evidence
-from tb_layerview._health.finding import WARNING, Finding
+from tb_layerview._health.finding import WARNING, Fault
 from tb_layerview._health.progress import Progress, progress_of
 from tb_layerview._runs.part import Part
 
@@ -28,32 +28,19 @@ _AROUND = 8
 """Steps on each side of a resume."""
 
 
-def learning_rate(run: Evidence) -> list[Finding]:
-    progress = progress_of(run)
-    if (
-        progress is None
-        or progress.length < (_LEAST_STEPS if run.log.closed else 2 * _LEAST_STEPS)
-        or not run.has_start
-    ):
+def learning_rate(run: Evidence) -> list[Fault]:
+    progress, least = progress_of(run), _LEAST_STEPS if run.log.closed else 2 * _LEAST_STEPS
+    if progress is None or progress.length < least or not run.has_start:
         return []
-    # One that is negative throughout is a logarithm, or a step size that carries the update's sign.
-    rates = {
-        name: points
-        for name in run.rate_names
-        if len(points := run.scalar(name)) > 2 and points.values.max() >= 0
-    }
-    found = [
-        (name, _ends_early(run, points, progress) or _never_warm(run, points, progress))
-        for name, points in rates.items()
-    ]
-    # One part of a model may be meant to rest while another learns.
-    if not found or not all(fault for _, fault in found):
-        return []
-    return [
-        Finding("learning-rate", WARNING, None, *fault, (), {"scalar": name})
-        for name, fault in found[:1]
-        if fault
-    ]
+    faults = []
+    for name in run.rate_names:
+        # One that is negative throughout is a logarithm, or a step size that carries the update's sign.
+        if len(rate := run.scalar(name)) > 2 and rate.values.max() >= 0:
+            found = _ends_early(run, rate, progress) or _never_warm(run, rate, progress)
+            if found is None:
+                return []  # One part of a model may be meant to rest while another learns.
+            faults.append(Fault(WARNING, None, *found, {"scalar": name}))
+    return faults[:1]
 
 
 def _ends_early(run: Evidence, rate: Series, progress: Progress) -> tuple[int, str] | None:
@@ -87,13 +74,9 @@ def _never_warm(run: Evidence, rate: Series, progress: Progress) -> tuple[int, s
     )
     held = not rises.any() and last <= FOOT * (base or 0)
     unfinished = warming and last <= 2 * FOOT * (base or 0) and progress.late > NOT_DONE * abs(progress.first)
-    if (
-        not (warming or held)
-        or not (progress.is_poor or unfinished)
-        or progress.late > 1.2 * abs(progress.first)
-    ):
+    if not (warming or held) or not (progress.is_poor or unfinished):
         return None
-    if base and last > 0.5 * base:
+    if progress.late > 1.2 * abs(progress.first) or (base and last > 0.5 * base):
         return None
     if not (base or values.any()):
         return int(rate.steps[0]), (
@@ -112,7 +95,7 @@ def _never_warm(run: Evidence, rate: Series, progress: Progress) -> tuple[int, s
     )
 
 
-def bad_resume(run: Evidence) -> list[Finding]:
+def bad_resume(run: Evidence) -> list[Fault]:
     parts = [part for part in run.log.parts if any(key.split == "train" for key in part.scalars)]
     for before, after in itertools.pairwise(parts):
         step = after.start or 0
@@ -134,16 +117,13 @@ def bad_resume(run: Evidence) -> list[Finding]:
                 f"{', and '.join(signs.values())}. {change}"
             )
             proof = name if "schedule" in signs else next(iter(run.loss_names), None)
-            return [Finding("bad-resume", WARNING, None, step + 1, message, (), {"scalar": proof})]
+            return [Fault(WARNING, None, step + 1, message, {"scalar": proof})]
     return []
 
 
 def _trainable(part: Part) -> set[str]:
-    return {
-        path
-        for path, node in {n.path: n for n in part.nodes}.items()
-        if node.role == "weight" and node.trainable
-    }
+    latest = {node.path: node for node in part.nodes}
+    return {path for path, node in latest.items() if node.role == "weight" and node.trainable}
 
 
 def _loss_jump(run: Evidence, step: int, *, fully: bool) -> str | None:
@@ -153,11 +133,8 @@ def _loss_jump(run: Evidence, step: int, *, fully: bool) -> str | None:
     if len(before) < 2 or not len(after):
         return None
     first, was, now = float(np.median(run.loss.values[:3])), float(np.median(before)), float(np.median(after))
-    if (
-        first - was > 0.2 * abs(first)
-        and before.max() < now < first + abs(first)
-        and now - was > (0.85 if fully else 0.6) * (first - was)
-    ):
+    had_learned, undone = first - was > 0.2 * abs(first), now - was > (0.85 if fully else 0.6) * (first - was)
+    if had_learned and undone and before.max() < now < first + abs(first):
         return f"the loss jumps from {was:.3g} back to {now:.3g}, having started at {first:.3g}"
     return None
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from tb_layerview._core import observations as seen
 from tb_layerview._health.evidence import Evidence
-from tb_layerview._health.finding import ERROR, WARNING, Finding
+from tb_layerview._health.finding import ERROR, WARNING, Fault
 from tb_layerview._health.progress import Progress, progress_of
 
 FAR_ABOVE = 1.8
@@ -20,7 +20,7 @@ _RISEN_FOR = 10
 _STEPS, _STEPS_WHILE_GOING = 100, 300
 
 
-def loss_rising(run: Evidence) -> list[Finding]:
+def loss_rising(run: Evidence) -> list[Fault]:
     progress = progress_of(run)
     if progress is None or progress.length < 2 * _RISEN_FOR:
         return []
@@ -31,30 +31,21 @@ def loss_rising(run: Evidence) -> list[Finding]:
             f"without bound, from {progress.first:.3g} to {progress.late:.3g}. Remove the minus sign before "
             "it."
         )
-        return [Finding("loss-rising", ERROR, None, int(progress.steps[0]), message, (), details)]
+        return [Fault(ERROR, None, int(progress.steps[0]), message, details)]
     climbs = progress.climbs_from_baseline and progress.length >= _STEPS and run.has_start
     if (rise := rise_of(run)) is None and not climbs:
         return []
     step, best = rise or (int(progress.steps[0]), progress.first)
-    steadily = progress.keeps_rising or rise is None
     rate = run.rate_at(step)
     too_high = f"the learning rate of {rate:.3g} is too high" if rate else "the learning rate is too high"
-    cause = (
-        f"The loss has the wrong sign, or {too_high}"
-        if steadily
-        else f"Training has undone itself, most likely because {too_high}"
-    )
+    cause, check = f"Training has undone itself, most likely because {too_high}", "what changed at that step"
+    if progress.keeps_rising or rise is None:
+        cause, check = f"The loss has the wrong sign, or {too_high}", "that the loss is minimized"
     message = (
         f"{cause}. From step {step:,} the loss rose from {best:.3g} to {progress.late:.3g}, and it stays "
-        "there. "
-        + (
-            "Check that the loss is minimized, and try"
-            if steadily
-            else "Check what changed at that step, and try"
-        )
-        + " a rate ten times lower."
+        f"there. Check {check}, and try a rate ten times lower."
     )
-    return [Finding("loss-rising", ERROR, None, step, message, (), details)]
+    return [Fault(ERROR, None, step, message, details)]
 
 
 def has_wrong_sign(run: Evidence) -> bool:
@@ -96,13 +87,12 @@ def rise_of(run: Evidence) -> tuple[int, float] | None:
 def is_stuck(progress: Progress) -> bool:
     flat = progress.level(2 / 3, 1) > (1 - FLAT) * progress.level(1 / 3, 2 / 3)
     # A loss that starts far too high may take half of the run to come down to a constant prediction's.
-    near = (
-        np.abs(progress.levels[-len(progress.levels) // 3 :] / (progress.baseline or np.inf) - 1) < FLAT / 2
-    )
+    last_third = progress.levels[-len(progress.levels) // 3 :]
+    near = np.abs(last_third / (progress.baseline or np.inf) - 1) < FLAT / 2
     return progress.at_baseline and bool(flat or near.all())
 
 
-def no_progress(run: Evidence) -> list[Finding]:
+def no_progress(run: Evidence) -> list[Fault]:
     progress = progress_of(run)
     if progress is None or progress.length < (_STEPS if run.log.closed else _STEPS_WHILE_GOING):
         return []
@@ -114,8 +104,4 @@ def no_progress(run: Evidence) -> list[Finding]:
         "still belongs to its input after shuffling and loading, and see whether the model can fit a "
         "single batch."
     )
-    return [
-        Finding(
-            "no-progress", WARNING, None, int(progress.steps[0]), message, (), {"scalar": run.loss_names[0]}
-        )
-    ]
+    return [Fault(WARNING, None, int(progress.steps[0]), message, {"scalar": run.loss_names[0]})]

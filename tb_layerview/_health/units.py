@@ -8,10 +8,9 @@ import numpy as np
 
 from tb_layerview._core import paths, tree
 from tb_layerview._core.kinds import ACTIVATIONS, GRADIENTS
-from tb_layerview._core.table import Table
 from tb_layerview._health import onset
-from tb_layerview._health.evidence import Evidence, Floats, named, of_tensor
-from tb_layerview._health.finding import ERROR, WARNING, Finding, first_of
+from tb_layerview._health.evidence import Evidence, named, of_tensor
+from tb_layerview._health.finding import ERROR, WARNING, Fault
 
 DEAD = 0.75
 ALL_DEAD = 0.98
@@ -28,7 +27,7 @@ _REVIVE = "Try a lower learning rate, a normalization before it or a leaky ReLU,
 _RANGES = {"tanh": (-1.0, 1.0), "sigmoid": (0.0, 1.0)}
 
 
-def dead_units(run: Evidence) -> list[Finding]:
+def dead_units(run: Evidence) -> list[Fault]:
     found = []
     for node, rows in run.outputs:
         share = rows["dead"] / rows["units"]
@@ -43,24 +42,15 @@ def dead_units(run: Evidence) -> list[Finding]:
         start = onset.lasting(rows.steps, share >= np.where(few, ALL_DEAD, DEAD))
         if start is not None:
             now, step = share[-2:].max(), int(rows.steps[start])
+            before = f" ({share[start - 1]:.0%} at step {rows.steps[start - 1]:,})" if start else ""
             message = (
                 f"{_killer(node.path, start)} {now:.0%} of the {what} of {named(node.path)} are dead "
-                f"since step {step:,}{_before(rows, share, start)}: they are off for every example of a "
+                f"since step {step:,}{before}: they are off for every example of a "
                 f"batch. {_REVIVE}"
             )
-            severity = ERROR if now >= ALL_DEAD else WARNING
-            found.append(
-                Finding(
-                    "dead-units",
-                    severity,
-                    tree.owner(node) or None,
-                    step,
-                    message,
-                    (),
-                    of_tensor(node.path, ACTIVATIONS, "dead"),
-                )
-            )
-    return first_of(sorted(found or _dead_by_gradients(run), key=lambda finding: finding.step))
+            severity, proof = ERROR if now >= ALL_DEAD else WARNING, of_tensor(node.path, ACTIVATIONS, "dead")
+            found.append(Fault(severity, tree.owner(node), step, message, proof))
+    return sorted(found or _dead_by_gradients(run), key=lambda fault: fault.step)
 
 
 def _killer(path: str, start: int) -> str:
@@ -68,7 +58,7 @@ def _killer(path: str, start: int) -> str:
     return f"{cause} pushed {named(path)} below zero, where no gradient passes."
 
 
-def _dead_by_gradients(run: Evidence) -> list[Finding]:
+def _dead_by_gradients(run: Evidence) -> list[Fault]:
     """For units that are not seen: after them, a bias has a gradient and its kernel has none."""
     judged = {node.path for node, rows in run.outputs if np.isfinite(rows["dead"]).any()}
     for feeder, layer in itertools.pairwise(run.layers):
@@ -86,11 +76,11 @@ def _dead_by_gradients(run: Evidence) -> list[Finding]:
                     f"{_killer(feeder, start)} Its units are dead since step {step:,}: it gets no gradient, "
                     f"and that of {named(layer)} shows that only zeros arrive there. {_REVIVE}"
                 )
-                return [Finding("dead-units", ERROR, feeder, step, message, (), of_tensor(own, GRADIENTS))]
+                return [Fault(ERROR, feeder, step, message, of_tensor(own, GRADIENTS))]
     return []
 
 
-def saturated_units(run: Evidence) -> list[Finding]:
+def saturated_units(run: Evidence) -> list[Fault]:
     found = []
     for node, rows in run.outputs:
         share = np.nan_to_num(rows["saturated"] / rows["units"])
@@ -99,7 +89,7 @@ def saturated_units(run: Evidence) -> list[Finding]:
         flat = ((share >= SATURATED) | (reach >= NEAR_THE_BOUNDS)) & (rows["units"] >= _ENOUGH_UNITS)
         start = onset.lasting(rows.steps, flat)
         if start is not None and not _is_an_output(run, node, learned=start > 0):
-            step = int(rows.steps[start])
+            step, proof = int(rows.steps[start]), of_tensor(node.path, ACTIVATIONS, "saturated")
             spread = f", and the outputs lie {reach[-1]:.0%} of the way to its bounds" if high > low else ""
             message = (
                 f"The weights or inputs of {named(node.path)} are too large for its activation function. "
@@ -107,18 +97,8 @@ def saturated_units(run: Evidence) -> list[Finding]:
                 f"{run.functions.get(node.path, 'their function')}{spread}, so little gradient passes. "
                 "Scale or normalize its inputs, or start it with smaller weights."
             )
-            found.append(
-                Finding(
-                    "saturated-units",
-                    WARNING,
-                    tree.owner(node) or None,
-                    step,
-                    message,
-                    (),
-                    of_tensor(node.path, ACTIVATIONS, "saturated"),
-                )
-            )
-    return first_of(sorted(found, key=lambda finding: finding.step))
+            found.append(Fault(WARNING, tree.owner(node), step, message, proof))
+    return sorted(found, key=lambda fault: fault.step)
 
 
 def _is_an_output(run: Evidence, node: tree.Node, *, learned: bool) -> bool:
@@ -133,7 +113,3 @@ def _is_an_output(run: Evidence, node: tree.Node, *, learned: bool) -> bool:
     ends_a_network = network != node.path and not any(paths.is_within(path, network) for path in later)
     is_a_head = run.functions.get(node.path) == "sigmoid" and run.loss_fell
     return not later or (learned and (ends_a_network or is_a_head))
-
-
-def _before(rows: Table, share: Floats, start: int) -> str:
-    return f" ({share[start - 1]:.0%} at step {rows.steps[start - 1]:,})" if start else ""

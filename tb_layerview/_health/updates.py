@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from tb_layerview._core.kinds import GRADIENTS, UPDATES, WEIGHTS
 from tb_layerview._health import onset
 from tb_layerview._health.evidence import Evidence, Floats, named, of_tensor
-from tb_layerview._health.finding import ERROR, WARNING, Finding, first_of
+from tb_layerview._health.finding import ERROR, WARNING, Fault
 from tb_layerview._health.progress import progress_of
 from tb_layerview._health.stagnation import is_stuck, no_progress, rise_of
 
@@ -37,7 +37,7 @@ _USUAL = 1e-3
 _SMALLEST_PRETRAINED = 0.01
 
 
-def update_too_large(run: Evidence) -> list[Finding]:
+def update_too_large(run: Evidence) -> list[Fault]:
     steps, updates, weights = _aligned(run)
     ratios = updates / np.maximum(weights, SMALLEST_SCALE)
     found = []
@@ -55,55 +55,45 @@ def update_too_large(run: Evidence) -> list[Finding]:
             candidates.append((step, -typical, text))
         if any(candidates):
             found.append((*min(filter(None, candidates)), path))
-    severity = WARNING if run.broken_at is None else ERROR
-    return first_of(
-        [_too_high(run, severity, path, step, text) for step, _, text, path in sorted(found)]
-    ) or _destructive(run, steps, updates / np.maximum(weights, _SMALLEST_PRETRAINED))
+    faults = [_too_high(run, run.severity, path, step, text) for step, _, text, path in sorted(found)]
+    return faults or _destructive(run, steps, updates / np.maximum(weights, _SMALLEST_PRETRAINED))
 
 
-def _too_high(run: Evidence, severity: str, path: str, step: int, evidence: str) -> Finding:
+def _too_high(run: Evidence, severity: str, path: str, step: int, evidence: str) -> Fault:
     rate = run.rate_at(step + BLOW_UP_STEPS)
     cause = f"The learning rate of {rate:.3g} is" if rate else "The learning rate is"
     lower = f"{rate / 10:.1g} or {rate / 100:.1g}" if rate else "one ten times lower"
     message = f"{cause} too high for these weights. {evidence} Try {lower}, or a warm-up."
-    details = of_tensor(run.largest_weight(path).path, UPDATES, "update_ratio")
-    return Finding("update-too-large", severity, path or None, step, message, (), details)
+    return Fault(severity, path, step, message, _proof(run, path))
 
 
-def _destructive(run: Evidence, steps: NDArray[np.int64], ratios: Floats) -> list[Finding]:
+def _proof(run: Evidence, layer: str) -> dict[str, str | None]:
+    return of_tensor(run.largest_weight(layer).path, UPDATES, "update_ratio")
+
+
+def _destructive(run: Evidence, steps: NDArray[np.int64], ratios: Floats) -> list[Fault]:
     """Updates that a model trained from scratch would bear can wipe out what a pretrained one knows."""
     progress = progress_of(run)
     matrices = [i for i, layer in enumerate(run.layers) if len(run.largest_weight(layer).shape or (1, 1)) > 1]
     if progress is None or progress.keeps_rising or not len(steps) or not matrices or progress.length < 20:
         return []
     typical = np.median(np.nan_to_num(ratios[matrices]), axis=0)
+    is_high = progress.late > 0.85 * (progress.baseline or progress.first)
     if rise := rise_of(run):
-        limit, until, harm = (
-            HARMFUL,
-            rise[0],
-            f"from step {rise[0]:,} the loss rose from {rise[1]:.3g} to {progress.late:.3g}",
-        )
-    elif progress.late > 0.85 * (progress.baseline or progress.first) and (
-        lost := _features_lost(run, matrices)
-    ):
-        limit, until, harm = (
-            HARMFUL / 2,
-            lost,
-            f"from step {lost:,} almost no gradient reaches the first layers",
-        )
+        limit, until = HARMFUL, rise[0]
+        harm = f"from step {until:,} the loss rose from {rise[1]:.3g} to {progress.late:.3g}"
+    elif is_high and (lost := _features_lost(run, matrices)):
+        limit, until = HARMFUL / 2, lost
+        harm = f"from step {until:,} almost no gradient reaches the first layers"
     elif progress.has_unlearned:
-        limit, until, harm = (
-            HARMFUL_UNSEEN,
-            int(steps[0]),
-            f"the loss has been above its first value ever since: {progress.late:.3g} against "
-            f"{progress.first:.3g}",
-        )
+        limit, until = HARMFUL_UNSEEN, int(steps[0])
+        figures = f"{progress.late:.3g} against {progress.first:.3g}"
+        harm = f"the loss has been above its first value ever since: {figures}"
     elif is_stuck(progress) and np.any(typical[steps > _FIRST_STEPS] > HARMFUL / 4):
-        limit, until, harm = (
-            HARMFUL_UNSEEN,
-            int(steps[-1]),
+        limit, until = HARMFUL_UNSEEN, int(steps[-1])
+        harm = (
             f"the loss stays at {progress.late:.3g}, that of a constant prediction. If a lower rate leaves "
-            "it there, the labels cannot be told from what the model sees of its inputs",
+            "it there, the labels cannot be told from what the model sees of its inputs"
         )
     else:
         return []
@@ -152,7 +142,7 @@ def _blow_up(run: Evidence, layer: int) -> tuple[int, float, str] | None:
     return int(steps[start]), -float(rms[start] / max(rms[base], floor)), text
 
 
-def update_too_small(run: Evidence) -> list[Finding]:
+def update_too_small(run: Evidence) -> list[Fault]:
     """Judged by a layer's largest update of the whole run, so that decay of the rate is no fault."""
     steps, updates, weights = _aligned(run)
     if not onset.long_enough(steps):
@@ -171,17 +161,7 @@ def update_too_small(run: Evidence) -> list[Finding]:
             f"No layer has changed by more than {peaks.max():.2g} of its size in one step, from step "
             f"{step:,} on; about 0.001 is usual. Try a higher learning rate."
         )
-        return [
-            Finding(
-                "update-too-small",
-                WARNING,
-                None,
-                step,
-                message,
-                (),
-                {"scalar": next(iter(run.rate_names), None)},
-            )
-        ]
+        return [Fault(WARNING, None, step, message, {"scalar": next(iter(run.rate_names), None)})]
 
     # Against its gradient, so that a layer which has little to learn is not taken for a slow one.
     rates = _rates(run)
@@ -195,18 +175,8 @@ def update_too_small(run: Evidence) -> list[Finding]:
                 f"from step {step:,} on, which float32 can barely hold. Give it a higher learning rate, or "
                 "freeze it."
             )
-            found.append(
-                Finding(
-                    "update-too-small",
-                    WARNING,
-                    path or None,
-                    step,
-                    message,
-                    (),
-                    of_tensor(run.largest_weight(path).path, UPDATES, "update_ratio"),
-                )
-            )
-    return first_of(found)
+            found.append(Fault(WARNING, path, step, message, _proof(run, path)))
+    return found
 
 
 def _rates(run: Evidence) -> Floats:

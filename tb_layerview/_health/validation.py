@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tb_layerview._core import observations, scalar_roles
 from tb_layerview._core.series import Series
 from tb_layerview._health.evidence import Evidence, Floats, named
-from tb_layerview._health.finding import WARNING, Finding, first_of
+from tb_layerview._health.finding import WARNING, Fault
 
 RISE = 0.2
 """Of the validation loss over its best; also, how far the training loss must have fallen since."""
@@ -22,6 +22,7 @@ LAG = 0.8
 """Of moving statistics behind a batch's, in its standard deviations."""
 FAR_WORSE = 1.5
 
+_OTHER_BATCHES = "Use larger, shuffled batches, or group normalization"
 _PASSES = 3
 _STEPS_WHILE_GOING = 500
 """With Keras's momentum of 0.99, the moving statistics need about this many to forget their start."""
@@ -36,18 +37,14 @@ class _Pair(NamedTuple):
     first: float
 
 
-def overfitting(run: Evidence) -> list[Finding]:
-    found = []
+def overfitting(run: Evidence) -> Iterator[Fault]:
     for name, steps, validation, training, first in _pairs(run):
         best = int(validation.argmin())
         rise = np.median(validation[-_PASSES:]) - validation[best]
         before = training[best] if np.isfinite(training[best]) else first
-        if (
-            len(steps) > _PASSES
-            and rise > max(RISE * abs(validation[best]), LEAST_RISE * abs(validation[0]))
-            and np.nanmin(training[-_PASSES:], initial=np.inf)
-            < min(before - RISE * abs(before), validation[-1])
-        ):
+        rose = rise > max(RISE * abs(validation[best]), LEAST_RISE * abs(validation[0]))
+        lowest = np.nanmin(training[-_PASSES:], initial=np.inf)
+        if len(steps) > _PASSES and rose and lowest < min(before - RISE * abs(before), validation[-1]):
             step = int(steps[best])
             stop = run.words("Stop early", keras="Add EarlyStopping(restore_best_weights=True)")
             message = (
@@ -56,11 +53,10 @@ def overfitting(run: Evidence) -> list[Finding]:
                 f"from {before:.3g} to {training[-1]:.3g}. {stop}, or try more data, augmentation, dropout "
                 "or weight decay."
             )
-            found.append(Finding("overfitting", WARNING, None, step, message, (), {"scalar": name}))
-    return first_of(found)
+            yield Fault(WARNING, None, step, message, {"scalar": name})
 
 
-def normalization_gap(run: Evidence) -> list[Finding]:
+def normalization_gap(run: Evidence) -> list[Fault]:
     lags = run.seen(observations.MovingStatistics)
     for name, steps, validation, training, first in _pairs(run) if lags else ():
         lag = min(lags, key=lambda each: abs(each.step - steps[-1]))
@@ -70,25 +66,18 @@ def normalization_gap(run: Evidence) -> list[Finding]:
             run.log.closed or steps[-1] >= _STEPS_WHILE_GOING or (lag.share < 0.005 and len(steps) >= _PASSES)
         )
         if lag.distance > LAG and worse and settled and lag.step >= steps[-1] / 2:
-            start = next(
-                each.step
-                for i, each in enumerate(lags)
-                if all(m.distance > LAG for m in lags[i : lags.index(lag) + 1])
-            )
+            upto = lags.index(lag) + 1
+            start = next(m.step for i, m in enumerate(lags) if all(n.distance > LAG for n in lags[i:upto]))
             setting = run.words(f"{lag.share:g}", keras=f"{1 - lag.share:g}")
             change = run.words("Raise its momentum to 0.1", keras="Lower its momentum to 0.9")
+            change = f"{change}, or train for longer" if lag.share < 0.05 else _OTHER_BATCHES
             message = (
                 f"The moving statistics of {named(lag.path)} do not match the batches, so the model only "
                 f"works in training mode. With a momentum of {setting} they lie {lag.distance:.3g} standard "
                 f"deviations from a batch's at step {lag.step:,}, and the validation {name} is "
-                f"{validation[-1]:.3g} against {training[-1]:.3g} in training. "
-                + (
-                    f"{change}, or train for longer."
-                    if lag.share < 0.05
-                    else "Use larger, shuffled batches, or group normalization."
-                )
+                f"{validation[-1]:.3g} against {training[-1]:.3g} in training. {change}."
             )
-            return [Finding("normalization-gap", WARNING, lag.path, start, message, (), {"scalar": name})]
+            return [Fault(WARNING, lag.path, start, message, {"scalar": name})]
     return []
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from tb_layerview._core import observations as seen
@@ -9,7 +11,7 @@ from tb_layerview._core.kinds import GRADIENTS, UPDATES, WEIGHTS
 from tb_layerview._core.tree import Node
 from tb_layerview._health import onset
 from tb_layerview._health.evidence import Evidence, named, of_tensor
-from tb_layerview._health.finding import ERROR, WARNING, Finding, first_of
+from tb_layerview._health.finding import ERROR, WARNING, Fault
 from tb_layerview._health.progress import progress_of
 
 SHRUNK = 0.3
@@ -23,11 +25,10 @@ _SPACING = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
 """Between neighbouring numbers, at most, as a share of their size."""
 
 
-def symmetric_units(run: Evidence) -> list[Finding]:
+def symmetric_units(run: Evidence) -> Iterator[Fault]:
     latest = {each.model: each for each in run.seen(seen.EqualUnits)}
     equal = {path for each in latest.values() if each.step >= _LEAST_STEPS for path in each.paths}
     has_gradients = len(run.pooled(GRADIENTS).steps) > 0
-    found = []
     for layer, nodes in run.weights_of.items() if equal else ():
         for node in (node for node in nodes if node.path in equal):
             rows = run.rows(node.path, WEIGHTS)
@@ -44,21 +45,10 @@ def symmetric_units(run: Evidence) -> list[Finding]:
                 f"They began at {rows['mean'][0]:.3g}, and at step {max(e.step for e in latest.values()):,} "
                 f"every unit still has the same ones. {change}"
             )
-            found.append(
-                Finding(
-                    "symmetric-units",
-                    ERROR,
-                    layer or None,
-                    int(rows.steps[0]),
-                    message,
-                    (),
-                    of_tensor(node.path, WEIGHTS),
-                )
-            )
-    return first_of(found)
+            yield Fault(ERROR, layer, int(rows.steps[0]), message, of_tensor(node.path, WEIGHTS))
 
 
-def weight_collapse(run: Evidence) -> list[Finding]:
+def weight_collapse(run: Evidence) -> list[Fault]:
     nodes = [node for node in map(run.largest_weight, run.layers) if len(node.shape or (1, 1)) > 1]
     tables = [(n, rows) for n in nodes if len(rows := run.rows(n.path, WEIGHTS)) > 1 and rows["rms"][0] > 0]
     if not tables:
@@ -81,10 +71,10 @@ def weight_collapse(run: Evidence) -> list[Finding]:
         f"{np.sum(shares <= SHRUNK)} of {len(shares)} layers they have lost most of their size: the RMS of "
         f"{node.path} went from {rows['rms'][0]:.2g} to {rows['rms'][-1]:.2g}. Make it 100 times smaller."
     )
-    return [Finding("weight-collapse", ERROR, None, step, message, (), of_tensor(node.path, WEIGHTS))]
+    return [Fault(ERROR, None, step, message, of_tensor(node.path, WEIGHTS))]
 
 
-def rounded_updates(run: Evidence) -> list[Finding]:
+def rounded_updates(run: Evidence) -> Iterator[Fault]:
     nodes = [(layer, node) for layer, own in run.weights_of.items() for node in own]
     stuck = [
         (layer, n, share) for layer, n in nodes if n.type in _SPACING and (share := _lost(run, layer, n))
@@ -97,7 +87,6 @@ def rounded_updates(run: Evidence) -> list[Finding]:
         keras='Use a "mixed_" dtype policy, which keeps the weights in float32.',
         optax="Keep param_dtype in float32.",
     )
-    found = []
     for layer, node, share in sorted(stuck, key=lambda each: -each[2]):
         weights = run.rows(node.path, WEIGHTS)
         message = (
@@ -107,12 +96,7 @@ def rounded_updates(run: Evidence) -> list[Finding]:
             f"{change}"
         )
         step = int(run.rows(node.path, UPDATES).steps[0])
-        found.append(
-            Finding(
-                "rounded-updates", severity, layer or None, step, message, (), of_tensor(node.path, UPDATES)
-            )
-        )
-    return first_of(found)
+        yield Fault(severity, layer, step, message, of_tensor(node.path, UPDATES))
 
 
 def _lost(run: Evidence, layer: str, node: Node) -> float:
