@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tb_layerview._core import draws, limits
-from tb_layerview._core.draws import Convergence, Diagnosis, DrawKey, Draws
+from tb_layerview._core.draws import Diagnosis, DrawKey, Draws
 from tb_layerview._core.errors import ArgumentError
 from tb_layerview._core.kinds import WEIGHTS
 from tb_layerview._core.tree import Node
@@ -38,6 +38,7 @@ SNAPSHOT_SHARE = 0.005
 """The most wall time for "auto" snapshots of draws, since the diagnostics need their share too."""
 
 _ENERGY = DrawKey("energy", True)
+_LOST = "Cannot record some draws"
 _FEWEST_DRAWS = 4
 _SUSPECT_VALUES = 2**18
 """The most that are stored of one element that has no trace otherwise. Beyond it they are thinned."""
@@ -49,7 +50,7 @@ class _Track:
     shape: tuple[int, ...]
     traced: NDArray[np.int64]
     step: int
-    history: History | None
+    history: History | None = None
     diagnosed: int = 0
 
 
@@ -86,7 +87,8 @@ class Sampler:
             self._appending_deferred = True
             try:
                 for append in filter(None, [deferred, *self._followed]):
-                    append()
+                    with self._notes.guard(_LOST):
+                        append()
             finally:
                 self._appending_deferred = False
 
@@ -121,7 +123,7 @@ class Sampler:
             self.append_deferred()
             self._check(block)
             block = {key: array for key, array in block.items() if array.size}
-            with self._notes.guard("Cannot record some draws"):
+            with self._notes.guard(_LOST):
                 for key, array in block.items():
                     if key not in self._tracks:
                         self._open(key, len(array), array.shape[2:])
@@ -137,10 +139,8 @@ class Sampler:
             for name, array in parameters.items():
                 track = self._tracks.get(DrawKey(name))
                 if track and track.history and track.history.seen == len(array):
-                    spacing, track.history = (
-                        track.history.spacing,
-                        History(math.prod(track.shape), track.traced),
-                    )
+                    spacing = track.history.spacing
+                    track.history = History(math.prod(track.shape), track.traced)
                     track.history.spacing = spacing
                     steps = track.step - spacing * np.arange(len(array))[::-1]
                     values = storable(array).reshape(len(array), track.chains, -1).swapaxes(0, 1)
@@ -174,18 +174,13 @@ class Sampler:
                 for key, track, history in stale:
                     track.diagnosed = history.seen
                     with self._notes.guard("Cannot work out the diagnostics", key.name):
-                        found.append(
-                            convergence.of_energy(history)
-                            if key.is_stat
-                            else convergence.of_parameter(key.name, history)
-                        )
-                        if isinstance(found[-1], Convergence) and is_suspect(found[-1], track.chains):
-                            self._store_suspects(key, history, found[-1].worst)
-            self._writer.submit(
-                lambda sink: sink.record(metadata.DIAGNOSTICS, draw_records.encode_diagnoses(found)),
-                500 * len(found),
-                Rank.SCALAR,
-            )
+                        if key.is_stat:
+                            found.append(convergence.of_energy(history))
+                        else:
+                            found.append(entry := convergence.of_parameter(key.name, history))
+                            if is_suspect(entry, track.chains):
+                                self._store_suspects(key, history, entry.worst)
+            self._record(metadata.DIAGNOSTICS, lambda: draw_records.encode_diagnoses(found), 500 * len(found))
 
     def close(self) -> None:
         self.diagnose()
@@ -200,6 +195,9 @@ class Sampler:
     def _length(self) -> int:
         return max((track.history.seen for track in self._tracks.values() if track.history), default=0)
 
+    def _record(self, stream: str, encode: Callable[[], bytes], size: int) -> None:
+        self._writer.submit(lambda sink: sink.record(stream, encode()), size, Rank.SCALAR)
+
     def _store_suspects(self, key: DrawKey, history: History, worst: tuple[int, ...]) -> None:
         """So that a finding about any element has a trace to show."""
         track = self._tracks[key]
@@ -209,11 +207,7 @@ class Sampler:
             columns = [int((history.elements == position).argmax()) for position in elements]
             steps, values = history.steps[kept], history.values[:, kept].take(columns, axis=2)
             block = {key: Draws(steps, np.zeros(len(steps), np.bool_), values, track.shape, elements)}
-            self._writer.submit(
-                lambda sink: sink.record(metadata.SUSPECTS, draw_records.encode(block)),
-                values.nbytes,
-                Rank.SCALAR,
-            )
+            self._record(metadata.SUSPECTS, lambda: draw_records.encode(block), values.nbytes)
 
     def _open(self, key: DrawKey, chains: int, shape: tuple[int, ...]) -> None:
         size = math.prod(shape)
@@ -235,11 +229,9 @@ class Sampler:
         steps = track.step + every * np.arange(1, values.shape[1] + 1, dtype=np.int64)
         track.step = int(steps[-1])
         for first in range(0, len(steps), most):
-            own, traced = (
-                steps[first : first + most],
-                values[:, first : first + most].take(track.traced, axis=2),
-            )
-            self._outbox.put(key, Draws(own, np.full(len(own), warmup), traced, track.shape, track.traced))
+            own = slice(first, first + most)
+            traced, flags = values[:, own].take(track.traced, axis=2), np.full(len(steps[own]), warmup)
+            self._outbox.put(key, Draws(steps[own], flags, traced, track.shape, track.traced))
         if track.history and not warmup and self._can_diagnose:
             track.history.spacing = max(track.history.spacing, every)
             track.history.extend(values, steps, self._room)
@@ -266,9 +258,7 @@ class Sampler:
             stored = stored.select(stored.steps <= self._first_step)
             if not len(stored):
                 continue
-            track = self._tracks[key] = _Track(
-                stored.chains, stored.shape, stored.elements, self._first_step, None
-            )
+            track = self._tracks[key] = _Track(stored.chains, stored.shape, stored.elements, self._first_step)
             if not key.is_stat or key == _ENERGY:
                 sampled = stored.sampled()
                 track.history = History(stored.size, stored.elements, only_traced=len(sampled) > 0)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import tensorflow as tf
@@ -17,8 +19,13 @@ from tb_layerview._recorder import active
 from tb_layerview._samplers.sampler import sampler_of
 from tb_layerview._session.session import Session
 from tb_layerview.tfp import _arguments, _internals
-from tb_layerview.tfp._draw_queue import GATHER_SECONDS, DrawQueue, Write, can_queue
 from tb_layerview.tfp._layout import Layout, observe
+
+_GATHER_SECONDS = 0.2
+"""Fast draws are handled together, at a fraction of the cost of each alone."""
+
+_Write = Callable[[Layout, Session, Sequence[NDArray[Any]]], None]
+"""It gets an array [draw, ...] for each of the layout's tensors."""
 
 
 def chain_tracer(
@@ -62,22 +69,21 @@ class _Feed:
 
     def __init__(self, every: int, num_warmup: int) -> None:
         self._every, self._num_warmup = every, num_warmup
-        self._counts: WeakKeyDictionary[Session, int] = WeakKeyDictionary()
-        self._queues: WeakKeyDictionary[Any, tuple[Layout, DrawQueue]] = WeakKeyDictionary()
+        self._counts: weakref.WeakKeyDictionary[Session, int] = weakref.WeakKeyDictionary()
+        self._queues: weakref.WeakKeyDictionary[Any, _DrawQueue] = weakref.WeakKeyDictionary()
         """By the graph that holds the loop."""
-        self._batch: _Batch | None = None
-        self._written_at = -GATHER_SECONDS
+        self._written_at = -_GATHER_SECONDS
 
     def trace_start(self, layout: Layout, tensors: Sequence[Any]) -> None:
-        if can_queue(tensors):
-            queue = DrawQueue(tensors, functools.partial(self._write, layout))
-            self._queues[tf.compat.v1.get_default_graph()] = layout, queue
+        plain = tf.compat.v1.executing_eagerly_outside_functions() and not tf.distribute.has_strategy()
+        if plain and all(tensor.shape.is_fully_defined() for tensor in tensors):
+            queue = self._queues[tf.compat.v1.get_default_graph()] = _DrawQueue(layout, tensors, self._write)
             queue.begin()
 
     def trace_draw(self, layout: Layout, tensors: Sequence[Any]) -> None:
         graph = tf.compat.v1.get_default_graph()
-        expected, queue = self._queues.get(getattr(graph, "outer_graph", graph), (None, None))
-        if queue and layout == expected and queue.fits(tensors):
+        queue = self._queues.get(getattr(graph, "outer_graph", graph))
+        if queue and (queue.layout, queue.specs) == (layout, _specs(tensors)):
             queue.put(tensors)
         else:
             TRACER.call(functools.partial(self.take, layout), tensors)
@@ -87,13 +93,14 @@ class _Feed:
         session = active.current()
         if session is None:
             return
-        sampler, form = sampler_of(session), (layout, [array.shape for array in arrays])
-        if self._batch is None or self._batch.form != form or sampler.deferred != self._batch.write:
+        sampler, form = sampler_of(session), (self, layout, [array.shape for array in arrays])
+        # Only the run holds the batch: a tracer may live on in a compiled function.
+        batch = sampler.deferred
+        if not isinstance(batch, _Batch) or batch.form != form:
             sampler.append_deferred()
-            self._batch = _Batch(session, form, functools.partial(self._write, layout))
-            sampler.deferred = self._batch.write
-        self._batch.rows.append(arrays)
-        if time.monotonic() - self._written_at >= GATHER_SECONDS:
+            sampler.deferred = batch = _Batch(form, [], functools.partial(self._write, layout, session))
+        batch.rows.append(arrays)
+        if time.monotonic() - self._written_at >= _GATHER_SECONDS:
             sampler.append_deferred()
             self._written_at = time.monotonic()
 
@@ -108,18 +115,90 @@ class _Feed:
                 sampler_of(session).append(block, warmup=warmup, every=self._every)
 
 
+@dataclass(frozen=True)
 class _Batch:
-    """Consecutive draws that are alike in layout and shapes."""
+    """Consecutive draws that are alike in tracer, layout and shapes."""
 
-    def __init__(self, session: Session, form: tuple[Layout, list[Any]], write: Write) -> None:
-        self.form = form
-        self.rows: list[Sequence[NDArray[Any]]] = []
-        self._session: Session | None = session
-        self._write = write
+    form: object
+    rows: list[Sequence[NDArray[Any]]]
+    write: Callable[[Sequence[NDArray[Any]]], None]
 
-    def write(self) -> None:
-        # A tracer may live on in a compiled function, and should not keep a finished run alive.
-        session, rows, self._session, self.rows = self._session, self.rows, None, []
-        if session and rows:
-            with session.guard("Cannot record some draws"):
-                self._write(session, [np.array(column) for column in zip(*rows, strict=True)])
+    def __call__(self) -> None:
+        if self.rows:
+            self.write([np.array(column) for column in zip(*self.rows, strict=True)])
+
+
+@functools.cache
+def _last_handover() -> Any:
+    """The time. All queues share it, which also makes the loops of one function run in their order."""
+    with tf.init_scope(), tf.device("CPU"):
+        return tf.Variable(0.0, dtype=tf.float64, trainable=False, name="tb_layerview_last_handover")
+
+
+class _DrawQueue:
+    """Holds a compiled loop's draws inside TensorFlow, so that the loop seldom calls Python.
+
+    The queue outlives a run of the graph, so a loop that ends or raises loses nothing.
+    """
+
+    def __init__(self, layout: Layout, like: Sequence[Any], write: _Write) -> None:
+        self.layout, self.specs, self._write = layout, _specs(like), write
+        self._lock = threading.Lock()
+        # A compiled function may live on, and should not keep a finished run alive.
+        self._session: Callable[[], Session | None] = lambda: None
+        with tf.init_scope(), tf.device("CPU"):
+            self._queue = tf.queue.FIFOQueue(-1, [x.dtype for x in like], [x.shape for x in like])
+
+    def begin(self) -> None:
+        """Adds to the graph, ahead of the loop, the call that finds the active session."""
+        last = _last_handover()
+        with tf.control_dependencies([last.read_value()]):
+            bound = TRACER.ask(self._bind, [])
+        # TensorFlow orders operations by the variables that they write, so this comes before the loop.
+        with tf.control_dependencies([bound]):
+            last.assign_add(0.0)
+
+    def put(self, tensors: Sequence[Any]) -> None:
+        """Adds to the loop's body."""
+        last = _last_handover()
+
+        def hand_over() -> Any:
+            with tf.control_dependencies([TRACER.ask(self._hand_over, [])]):
+                last.assign(tf.timestamp())
+            return True
+
+        with tf.device("CPU"), tf.control_dependencies([self._queue.enqueue(list(tensors))]):
+            # The clock may be set back.
+            tf.cond(tf.abs(tf.timestamp() - last) >= _GATHER_SECONDS, hand_over, lambda: False)
+
+    def _bind(self) -> bool:
+        before, session = self._session(), active.current()
+        if before is not session or session is None:
+            if before and not before.closed:
+                sampler_of(before).unfollow(self._drain)
+            else:
+                self._take()
+            self._session = weakref.ref(session) if session else lambda: None
+        if session:
+            sampler_of(session).follow(self._drain)
+        return True
+
+    def _hand_over(self) -> bool:
+        self._bind()
+        if session := self._session():
+            sampler_of(session).append_deferred()
+        return True
+
+    def _drain(self) -> None:
+        if (session := self._session()) and (columns := self._take()):
+            self._write(self.layout, session, columns)
+
+    def _take(self) -> list[NDArray[Any]]:
+        # A recorder may be flushed while another function is being traced.
+        with self._lock, tf.init_scope():
+            count = int(self._queue.size())
+            return [x.numpy() for x in tf.nest.flatten(self._queue.dequeue_many(count))] if count else []
+
+
+def _specs(tensors: Sequence[Any]) -> list[Any]:
+    return [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]

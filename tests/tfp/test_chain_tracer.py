@@ -10,7 +10,7 @@ import tensorflow_probability as tfp
 import tb_layerview as lv
 from tb_layerview import tfp as lvtfp
 from tb_layerview._runs.run import log_of
-from tb_layerview.tfp import _chain_tracer, _draw_queue
+from tb_layerview.tfp import _chain_tracer
 from tests.chains import final, worst
 from tests.tfp.kernels import adaptive_hmc, log_prob, random_walk, start
 
@@ -125,7 +125,7 @@ def counted(log_dir):
 
 
 def test_a_compiled_loop_hands_over_its_draws_in_batches(tmp_path, monkeypatch):
-    monkeypatch.setattr(_draw_queue, "GATHER_SECONDS", np.inf)
+    monkeypatch.setattr(_chain_tracer, "_GATHER_SECONDS", np.inf)
     monkeypatch.setattr(_chain_tracer._Feed, "take", None)
     tracer = lvtfp.chain_tracer(every=3, num_warmup=7)
     with lv.Recorder(tmp_path) as rec:
@@ -139,7 +139,7 @@ def test_a_compiled_loop_hands_over_its_draws_in_batches(tmp_path, monkeypatch):
 
 
 def test_draws_are_written_while_a_compiled_loop_runs(tmp_path, monkeypatch):
-    monkeypatch.setattr(_draw_queue, "GATHER_SECONDS", 0)
+    monkeypatch.setattr(_chain_tracer, "_GATHER_SECONDS", 0)
     with lv.Recorder(tmp_path) as rec:
         tf.function(lambda: sample(Counting(), 0.0, lvtfp.chain_tracer(), count=5))()
         rec._session.flush()  # Unlike the recorder's, this fetches no draws.
