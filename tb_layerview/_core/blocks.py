@@ -5,16 +5,22 @@ Blocks are siblings that repeat one structure, a stack is a row of them, and a r
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tb_layerview._core import flat_names, paths
+from tb_layerview._core import paths
+from tb_layerview._core.grouping import grouped
 from tb_layerview._core.tree import Node
 
 _NUMBER = re.compile(r"_?\d+[a-z]?(?=_|$)")
 _AUTOMATIC = re.compile(r"_\d+$")
+_NAMED_BLOCK = re.compile(r"(.*(?:block|layer|stage|stack)_?\d+[a-z]?)_.*[a-z].*", re.IGNORECASE)
+# The "2d" of conv2d_transpose is no number of a block.
+_NUMBERED = re.compile(r"(\D+\d+)_.*[a-z].*", re.IGNORECASE)
+_LEAST_UNNUMBERED = 3
 _OVERLAP = 0.6
 """The share of the smaller one's roles that two blocks of a stack have in common."""
 _POOLED_FROM = 4
@@ -70,7 +76,7 @@ class _Tree:
     def _group(self, parent: str) -> None:
         siblings = {self.names[path]: path for path in self.children[parent]}
         standing = {}
-        for prefix, members in flat_names.groups(list(siblings)).items():
+        for prefix, members in _flat_groups(list(siblings)).items():
             group = paths.join(parent, prefix + "*" * (prefix in siblings))
             self.groups[group] = self.children[group] = [siblings[name] for name in members]
             self.names[group] = prefix
@@ -101,10 +107,8 @@ class _Tree:
 
     def _families(self, parent: str) -> list[list[str]]:
         """Containers whose names differ only in their numbers."""
-        found = defaultdict(list)
-        for child in self.children[parent]:
-            if self.children[child]:
-                found[_NUMBER.sub("", self.names[child])].append(child)
+        containers = (child for child in self.children[parent] if self.children[child])
+        found = grouped(containers, lambda child: _NUMBER.sub("", self.names[child]))
         # Conv1 and Conv_1 are not two of a row.
         return [family for family in found.values() if self._are_numbered(family)]
 
@@ -195,3 +199,24 @@ class _Tree:
             and sum(map(len, self._block_lists(path))) == len(self.children[path])
         }
         return {n: path for n, path in below.items() if pooled.isdisjoint(paths.lineage(paths.parent(n)))}
+
+
+def _flat_groups(names: Sequence[str]) -> dict[str, list[str]]:
+    """The members of each prefix, in their order: block_3_expand and block_3_project_BN are of block_3.
+
+    Empty unless at least two numbered prefixes are shared.
+    """
+    prefixes = {n: match[1] for n in names if (match := _NAMED_BLOCK.fullmatch(n) or _NUMBERED.fullmatch(n))}
+    known = set(prefixes.values())
+    members = grouped((n for n in names if n in prefixes or n in known), lambda n: prefixes.get(n, n))
+    found = {prefix: each for prefix, each in members.items() if len(each) > 1}
+    if len(found) < 2:
+        return {}
+    taken = {name for each in found.values() for name in each}
+    for word, run in itertools.groupby(names, lambda name: "" if name in taken else name.split("_")[0]):
+        neighbours = list(run)
+        prefix = paths.common(name.replace("_", "/") for name in neighbours).replace("/", "_")
+        worded = sum(bool(re.search("[a-zA-Z]", name[len(prefix) :])) for name in neighbours)
+        if word and worded >= _LEAST_UNNUMBERED:
+            found.setdefault(prefix, neighbours)
+    return found

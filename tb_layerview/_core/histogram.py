@@ -53,10 +53,10 @@ class Histogram:
     estimated: bool
 
 
-def histogram_of(pieces: Sequence[Piece]) -> Histogram:
+def histogram_of(pieces: Sequence[Piece], **extra: float) -> Histogram:
     """The histogram of all the elements of `pieces` together."""
     grid, total = _of_one(pieces) or _planned_on_sample(pieces)
-    return finish(total, grid)
+    return finish(total, grid, **extra)
 
 
 def planned_tally(pieces: Sequence[Piece]) -> tuple[Grid, Tally]:
@@ -103,16 +103,11 @@ def tally_pieces(pieces: Sequence[Piece], grid: Grid) -> Tally:
     return tally.merge(parts or [tally.tally_zeros(0, grid.edges())])
 
 
-def finish(total: Tally, grid: Grid) -> Histogram:
+def finish(total: Tally, grid: Grid, **extra: float) -> Histogram:
+    """`extra` are those `Statistics` that no tally has."""
     n, low, high, mean, std = total.moments
-    statistics = Statistics(total.size, total.zeros, total.size - n, low, high, mean, std)
+    statistics = Statistics(total.size, total.zeros, total.size - n, low, high, mean, std, **extra)
     return Histogram(statistics, grid, total.below, total.magnitudes, _knots(total), total.estimated)
-
-
-def with_statistics(histogram: Histogram, **extra: Any) -> Histogram:
-    # `dataclasses.replace` takes twice as long, and this runs for every tensor.
-    h = histogram
-    return Histogram(h.statistics._replace(**extra), h.grid, h.below, h.magnitudes, h.knots, h.estimated)
 
 
 def _knots(total: Tally) -> NDArray[np.float64]:

@@ -4,7 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tb_layerview._core.observations import Observation
+
+@dataclass(frozen=True)
+class AtStep:
+    """A mark that always has a step. The observations are such marks too."""
+
+    step: int
 
 
 @dataclass(frozen=True)
@@ -27,44 +32,39 @@ class Missing:
 
 
 @dataclass(frozen=True)
-class Gap:
+class Gap(AtStep):
     """Data from `step` to `last_step` was lost. Readers list it as a note."""
 
-    step: int
     last_step: int
     reason: str
 
 
 @dataclass(frozen=True)
-class EpochStart:
+class EpochStart(AtStep):
     """The 0-based `epoch` began after `step` batches."""
 
-    step: int
     epoch: int
 
 
 @dataclass(frozen=True)
-class EpochEnd:
-    step: int
+class EpochEnd(AtStep):
     epoch: int
 
 
 @dataclass(frozen=True)
-class Iterations:
+class Iterations(AtStep):
     """From `step` on, the optimizer's own count is `count` plus the steps since."""
 
-    step: int
     count: int
 
 
 @dataclass(frozen=True)
-class NonFinite:
+class NonFinite(AtStep):
     """The first NaN or Inf of a run.
 
     `phase` is "input" (inputs or targets), "forward", "loss", "backward", "update" or "unknown".
     """
 
-    step: int
     path: str | None
     phase: str
     inferred: bool = False
@@ -78,20 +78,17 @@ class NonFinite:
 
 
 @dataclass(frozen=True)
-class Skipped:
+class Skipped(AtStep):
     """Loss scaling skipped this step's update, by design."""
-
-    step: int
 
 
 @dataclass(frozen=True)
-class Spike:
+class Spike(AtStep):
     """`cause` ("loss" or "gradient_norm") jumped at `step` from about `baseline` to `value`.
 
     `norms[i][j]` is the gradient norm of the layer `paths[j]` at `steps[i]`.
     """
 
-    step: int
     cause: str
     value: float
     baseline: float
@@ -113,37 +110,19 @@ class Label:
 
 
 @dataclass(frozen=True)
-class Cost:
+class Cost(AtStep):
     """Up to `step`: the share of wall time spent on recording, and the one-off compile time."""
 
-    step: int
     share: float
     compile_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
-class Closed:
+class Closed(AtStep):
     """The writer finished in good order."""
 
-    step: int
 
-
-Mark = (
-    Note
-    | Missing
-    | Gap
-    | EpochStart
-    | EpochEnd
-    | Iterations
-    | NonFinite
-    | Skipped
-    | Spike
-    | Label
-    | Cost
-    | Closed
-    | Observation
-)
-
+Mark = Note | Missing | Label | AtStep
 
 _PHASES = {
     "input": "in the batch's data",

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tb_layerview._core.marks import AtStep
+
 LOGITS, LOG_PROBABILITIES, PROBABILITIES, VALUES = "logits", "log-probabilities", "probabilities", "values"
 """What a loss takes."""
 CLASSES, BINARY, SQUARED, ABSOLUTE, OTHER = "classes", "binary", "squared", "absolute", "other"
@@ -12,11 +14,14 @@ LINEAR, COMPILED = "linear", "compiled"
 """Among operations, beside the names of activation functions. What compiled code ends in cannot be seen."""
 
 
+class Observation(AtStep):
+    """`step` is the one on which it was seen."""
+
+
 @dataclass(frozen=True)
-class Optimizer:
+class Optimizer(Observation):
     """As it was before its first update in a segment, which is `step`."""
 
-    step: int
     framework: str
     """One of "torch", "keras" and "optax"."""
     name: str
@@ -32,10 +37,9 @@ class Optimizer:
 
 
 @dataclass(frozen=True)
-class Loss:
+class Loss(Observation):
     """One call of a loss function. The shapes are those before any broadcast."""
 
-    step: int
     name: str
     takes: str
     measures: str
@@ -58,10 +62,9 @@ class Loss:
 
 
 @dataclass(frozen=True)
-class Targets:
+class Targets(Observation):
     """Of a sample of one batch's targets. The last three are means over the columns."""
 
-    step: int
     split: str
     examples: int
     columns: int
@@ -77,10 +80,9 @@ class Targets:
 
 
 @dataclass(frozen=True)
-class Features:
+class Features(Observation):
     """What a first layer with weights received. Sizes are the RMS of each feature that varies."""
 
-    step: int
     path: str
     count: int
     largest: float
@@ -91,39 +93,35 @@ class Features:
 
 
 @dataclass(frozen=True)
-class Flow:
+class Flow(Observation):
     """The layers in the order in which they first returned."""
 
-    step: int
     layers: tuple[str, ...]
     functions: tuple[str, ...]
     """For each, the activation function that is called as a function on its output, or ""."""
 
 
 @dataclass(frozen=True)
-class StaleGradients:
+class StaleGradients(Observation):
     """This step's gradients were added to those of the update before."""
 
-    step: int
     path: str | None = None
     """The layer, where others were cleared."""
 
 
 @dataclass(frozen=True)
-class Mode:
+class Mode(Observation):
     """From `step` on, this many modules under `path` that had been training are in evaluation mode."""
 
-    step: int
     model: str
     stopped: int
     path: str = ""
 
 
 @dataclass(frozen=True)
-class MovingStatistics:
+class MovingStatistics(Observation):
     """How far those of normalization layers lie from the batch's, in its standard deviations."""
 
-    step: int
     path: str
     """The layer where they lie furthest."""
     distance: float
@@ -132,19 +130,17 @@ class MovingStatistics:
 
 
 @dataclass(frozen=True)
-class EqualUnits:
+class EqualUnits(Observation):
     """Of the weights that started as one constant, those whose units are still copies of each other."""
 
-    step: int
     model: str
     paths: tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Replicas:
+class Replicas(Observation):
     """Of the weights that all workers started with alike, how many differ now."""
 
-    step: int
     compared: int
     differing: int
     path: str | None = None
@@ -152,24 +148,8 @@ class Replicas:
 
 
 @dataclass(frozen=True)
-class SmallBatch:
+class SmallBatch(Observation):
     """A batch with far fewer examples than usual, whose loss was high."""
 
-    step: int
     examples: int
     usual: int
-
-
-Observation = (
-    Optimizer
-    | Loss
-    | Targets
-    | Features
-    | Flow
-    | StaleGradients
-    | Mode
-    | MovingStatistics
-    | EqualUnits
-    | Replicas
-    | SmallBatch
-)

@@ -89,13 +89,14 @@ class PathFilter:
             for glob in globs if self.warns else ():
                 if not any(self._matches(path, (glob,)) for path in known):
                     names = [path.replace("/", ".") if "." in glob else path for path in known if path]
-                    found.append(
-                        f"The pattern {glob!r} of {argument} matches no path. {nearest(glob, names)}"
-                    )
+                    offer = nearest(glob, names)
+                    found.append(f"The pattern {glob!r} of {argument} matches no path. {offer}")
         return found
 
     def _matches(self, path: str, globs: tuple[str, ...]) -> bool:
-        return matches(path, _spellings(globs, self.root, self.wrappers))
+        """Whether a glob matches `path` or an ancestor. A name with brackets also matches itself."""
+        pairs = itertools.product(_spellings(globs, self.root, self.wrappers), lineage(path))
+        return any(part == glob or fnmatch.fnmatchcase(part, glob) for glob, part in pairs)
 
 
 @functools.lru_cache(maxsize=64)
@@ -104,11 +105,6 @@ def _spellings(globs: tuple[str, ...], root: str, wrappers: tuple[str, ...]) -> 
     bare = ["/".join(part for part in glob.split("/") if part not in wrappers) for glob in slashed]
     found = {*globs, *slashed, *bare} - {""}
     return found | {join(root, glob) for glob in found}
-
-
-def matches(path: str, globs: Iterable[str]) -> bool:
-    """Whether a glob matches `path` or an ancestor. A name with brackets also matches itself."""
-    return any(part == glob or fnmatch.fnmatchcase(part, glob) for glob in globs for part in lineage(path))
 
 
 def _globs(value: object, argument: str) -> tuple[str, ...] | None:

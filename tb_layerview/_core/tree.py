@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from tb_layerview._core import paths
+from tb_layerview._core.grouping import grouped
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,7 @@ def complete(declared: Iterable[Node], recorded: Mapping[str, Node]) -> list[Nod
             if path not in nodes:
                 nodes[path] = known.get(path) or recorded.get(path) or Node(path)
 
-    children: dict[str, list[str]] = defaultdict(list)
-    for path in nodes:
-        children[paths.parent(path)].append(path)
+    children = defaultdict(list, grouped(nodes, paths.parent))
     order: list[str] = []
     stack = children[""][::-1]
     while stack:

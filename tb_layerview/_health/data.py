@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
 from tb_layerview._core import observations as seen
+from tb_layerview._core.grouping import grouped
 from tb_layerview._core.kinds import DATA, GRADIENTS, INPUTS, TARGETS
 from tb_layerview._health.evidence import Evidence, named, of_tensor
 from tb_layerview._health.finding import WARNING, Fault
@@ -31,9 +31,7 @@ _LEAST_EXAMPLES = 4
 
 
 def input_scale(run: Evidence) -> Iterator[Fault]:
-    by_layer: dict[str, list[seen.Features]] = defaultdict(list)
-    for features in run.seen(seen.Features):
-        by_layer[features.path].append(features)
+    by_layer = grouped(run.seen(seen.Features), lambda features: features.path)
     raw = [(own[0].path, own[0].step, _raw(own[0])) for own in by_layer.values() if all(map(_raw, own[:3]))]
     raw = raw if by_layer else _raw_by_gradients(run)
     if not raw or not (harm := _harm(run)):

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tb_layerview._core import marks, observations, paths, scalar_roles, series
+from tb_layerview._core.grouping import grouped
 from tb_layerview._core.kinds import ACTIVATIONS, TABLE
 from tb_layerview._core.series import ScalarKey, Series, SeriesKey
 from tb_layerview._core.table import Table
@@ -53,11 +54,9 @@ class Evidence:
     @cached_property
     def weights_of(self) -> dict[str, list[Node]]:
         """For each layer in the order in which they run, its own weights that may be meant to learn."""
-        found = defaultdict(list)
-        for node in self.log.nodes:
-            learns = node.trainable is not False and node.variety not in ("state", "quantized")
-            if node.role == "weight" and learns and node.same_as is None and node.params != 0:
-                found[paths.parent(node.path)].append(node)
+        own = (n for n in self.log.nodes if n.role == "weight" and n.same_as is None and n.params != 0)
+        learning = (n for n in own if n.trainable is not False and n.variety not in ("state", "quantized"))
+        found = grouped(learning, lambda node: paths.parent(node.path))
         if len(found) > 1:
             found.pop("", None)  # Loose weights beside real layers, such as a temperature, are no layer.
         return {layer: found[layer] for layer in self._as_run(list(found))}

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 from tb_layerview._core import observations as seen
+from tb_layerview._core.grouping import grouped
 from tb_layerview._core.kinds import DATA, OUTPUTS, TARGETS
 from tb_layerview._core.observations import Loss
 from tb_layerview._health.evidence import Evidence, named, of_tensor
@@ -34,11 +34,9 @@ class _Mismatch(NamedTuple):
 
 
 def loss_mismatch(run: Evidence) -> list[Fault]:
-    calls: dict[tuple[str, str | None], list[Loss]] = defaultdict(list)
-    for call in run.seen(seen.Loss):
-        calls[call.name, call.operation].append(_behind_compiled_code(run, call))
     found = []
-    for own in calls.values():
+    for alike in grouped(run.seen(seen.Loss), lambda call: (call.name, call.operation)).values():
+        own = [_behind_compiled_code(run, call) for call in alike]
         for check in _CHECKS:
             wrong = [(call, mismatch) for call in own if (mismatch := check(run, call))]
             # One odd batch, such as a last one of a single example, is no fault of the set-up.

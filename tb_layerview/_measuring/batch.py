@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -28,14 +28,6 @@ Source = Part | Request | Reading
 """Some of a tensor's elements: as they are, being reduced, or already on the host."""
 
 
-class _OnHost(NamedTuple):
-    pieces: Sequence[Piece]
-    statistics: dict[str, float]
-
-    def histogram(self) -> Histogram:
-        return _described(histogram.histogram_of(self.pieces), self.statistics)
-
-
 @dataclass
 class _Pending:
     sources: list[Request | Reading]
@@ -51,7 +43,7 @@ class Batch:
         """With `origins`, each tensor's drift from them is measured too."""
         self._guard, self._failure, self._origins = guard, failure, origins
         self._found: dict[str, Histogram | None] = {}
-        self._on_host: dict[str, _OnHost] = {}
+        self._on_host: dict[str, Callable[[], Histogram]] = {}
         self._pending: dict[str, _Pending] = {}
         self._unlaunched: list[Request] = []
         self._host_size = self._temporary_size = self._held_size = 0
@@ -87,26 +79,27 @@ class Batch:
 
     def _statistics(self, path: str, readings: Sequence[Reading], size: int) -> dict[str, float]:
         counts = [reading.counts for reading in readings if reading.counts]
-        statistics = units.verdict(counts)._asdict() if counts else {}
+        statistics = units.verdict(counts) if counts else {}
         if self._origins:
             samples = [reading.drift_sample for reading in readings if reading.drift_sample is not None]
             statistics["drift"] = self._origins.distance(path, np.concatenate([np.empty(0), *samples]), size)
         return statistics
 
     def _measure_on_host(self, path: str, readings: Sequence[Reading], size: int) -> None:
-        tensor = _OnHost(pieces_of(readings), self._statistics(path, readings, size))
+        statistics = self._statistics(path, readings, size)
+        measure = functools.partial(histogram.histogram_of, pieces_of(readings), **statistics)
         if size in _SIDE_BY_SIDE:
-            self._on_host[path] = tensor
+            self._on_host[path] = measure
             self._host_size += size
             if self._host_size >= MOST_WAITING:
                 self._finish_on_host()
         else:
-            self._found[path] = tensor.histogram()
+            self._found[path] = measure()
 
     def _finish_on_host(self) -> None:
         waiting, self._on_host, self._host_size = self._on_host, {}, 0
         with self._guard(self._failure):
-            self._found.update(zip(waiting, in_parallel(_OnHost.histogram, [*waiting.values()]), strict=True))
+            self._found.update(in_parallel(lambda path: (path, waiting[path]()), list(waiting)))
 
     def _finish_pending(self) -> None:
         pending, self._pending = self._pending, {}
@@ -141,7 +134,7 @@ class Batch:
                 return False
         tallies = [summaries.on_grid(summary, tensor.grid) for summary in counted.values()]
         tallies += [histogram.tally_pieces(pieces, tensor.grid)] if pieces else []
-        self._found[path] = _described(histogram.finish(tally.merge(tallies), tensor.grid), tensor.statistics)
+        self._found[path] = histogram.finish(tally.merge(tallies), tensor.grid, **tensor.statistics)
         return True
 
 
@@ -160,7 +153,3 @@ def readings_of(sources: Sequence[Request | Reading]) -> list[Reading]:
 
 def pieces_of(readings: Sequence[Reading]) -> list[Piece]:
     return [piece for reading in readings for piece in reading.pieces]
-
-
-def _described(found: Histogram, statistics: dict[str, float]) -> Histogram:
-    return histogram.with_statistics(found, **statistics) if statistics else found

@@ -45,9 +45,8 @@ def decode(row: NDArray[Any], layout: Layout, masked: bool, given: Grid | None) 
     ranks[MAGNITUDE_BINS + 1 :] = np.maximum(ranks[MAGNITUDE_BINS + 1 :], not_positive)
     magnitudes, sampled = np.diff(ranks), int(ranks[-1])
     if sampled < SKETCH:
-        sketch = sketch[
-            (np.arange(1, 2 * SKETCH, 2) * sampled // (2 * SKETCH)).searchsorted(np.arange(sampled))
-        ]
+        taken = np.arange(1, 2 * SKETCH, 2) * sampled // (2 * SKETCH)
+        sketch = sketch[taken.searchsorted(np.arange(sampled))]
     estimated = layout.size > reduction.SAMPLE and moments.min < moments.max
     if layout.size > reduction.SAMPLE:
         magnitudes = _magnitudes(magnitudes, int(zeros), moments)

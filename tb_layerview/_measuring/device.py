@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tb_layerview._core.grid import Grid
+from tb_layerview._core.grouping import grouped
 from tb_layerview._core.guard import attempt
 from tb_layerview._measuring import decoding, parts, reduction
 from tb_layerview._measuring.operations import Operations
@@ -21,9 +22,6 @@ SMALL = 2**14
 """Up to this many elements, a place in the transfer is cheaper than a reduction."""
 _MOST_COMPILED = 128
 """Tensors in one compiled program, which holds all their samples at once."""
-
-T = TypeVar("T")
-K = TypeVar("K", bound=Hashable)
 
 
 class Request:
@@ -92,13 +90,6 @@ def fetch(requests: Sequence[Request]) -> None:
             request.error = request.error or outcome.error
 
 
-def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    groups: dict[K, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
-
-
 def _likeness(request: Request) -> Hashable:
     part = request.part
     assert part is not None
@@ -159,5 +150,9 @@ def _transfer(ops: Operations, arrays: Sequence[Any]) -> list[NDArray[Any]]:
 
 
 def _packed(ops: Operations, widen: bool, by_type: Sequence[Sequence[Any]]) -> Any:
-    flats = [reduction.joined(ops, [ops.xp.reshape(array, (-1,)) for array in same]) for same in by_type]
+    flats = [in_a_row(ops, None, same) for same in by_type]
     return reduction.joined(ops, [ops.cast(flat, np.dtype(np.float32)) if widen else flat for flat in flats])
+
+
+def in_a_row(ops: Operations, _: None, arrays: Sequence[Any]) -> Any:
+    return reduction.joined(ops, [ops.xp.reshape(array, (-1,)) for array in arrays])

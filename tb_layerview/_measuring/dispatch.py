@@ -9,6 +9,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from tb_layerview._core.grouping import in_groups
 from tb_layerview._core.pieces import Piece
 from tb_layerview._measuring.adapter import Adapter
 
@@ -64,12 +65,8 @@ def is_spread(value: Any) -> bool:
 
 def fetch(values: Sequence[Any]) -> list[NDArray[Any]]:
     """Small values of any libraries on the host, in few transfers."""
-    found: dict[int, NDArray[Any]] = {}
-    for adapter in dict.fromkeys(map(adapter_of, values)):
-        own = [i for i, value in enumerate(values) if adapter_of(value) is adapter]
-        found.update(zip(own, adapter.fetch([values[i] for i in own]), strict=True))
-    return [found[i] for i in range(len(values))]
+    return in_groups(values, adapter_of, lambda adapter, own: adapter.fetch(own))
 
 
-def pieces_of(*values: Any) -> list[Piece]:
-    return [piece for value in values for piece in adapter_of(value).pieces(value)]
+def pieces_of(value: Any) -> list[Piece]:
+    return adapter_of(value).pieces(value)

@@ -35,9 +35,6 @@ class JaxAdapter(Adapter):
     def is_spread(self, value: Any) -> bool:
         return not value.is_fully_addressable and not value.is_fully_replicated
 
-    def to_numpy(self, value: Any) -> NDArray[Any]:
-        return np.asarray(value)
-
     def hold(self, value: Any) -> Held:
         # A host call that had to read it later could wait for the very function that it is part of.
         if value.is_ready() or tracing.has_host_calls():

@@ -69,9 +69,6 @@ class JaxOperations:
     def sort(self, values: Any) -> Any:
         return jax.lax.sort(values, is_stable=False)
 
-    def cumsum(self, integers: Any) -> Any:
-        return jnp.cumsum(integers, -1)
-
     def integers(self, values: Any) -> Any:
         return values.astype(np.int32)
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+from tb_layerview._core.grouping import in_groups
 from tb_layerview._core.guard import Guard
 from tb_layerview._core.histogram import Histogram
 from tb_layerview._core.kinds import UPDATES
 from tb_layerview._measuring import drift, merging, parts
 from tb_layerview._measuring.batch import Batch
-from tb_layerview._measuring.dispatch import is_spread, unwrap
+from tb_layerview._measuring.dispatch import adapter_of, is_spread, unwrap
 from tb_layerview._measuring.merging import Workers
 from tb_layerview._measuring.parts import Part
 
@@ -61,3 +62,25 @@ class Measurements:
             self._spread[path] = merging.Spread(tuple(value.shape), own_parts)
         elif self._writes:
             self._batch.add(path, own_parts(), temporary=temporary)
+
+
+class Frozen:
+    """Measures a frozen weight once. A checksum shows it to be unchanged, as an averaged teacher's is not."""
+
+    def __init__(self) -> None:
+        self._checksums: dict[str, Hashable] = {}
+        self._histograms: dict[str, Histogram] = {}
+
+    def unchanged(self, values: Mapping[str, Any]) -> dict[str, Histogram]:
+        """The histograms of those that are as they were when `remember` was told of them."""
+        before, self._checksums = self._checksums, {}
+        # Workers that share a tensor must all measure it, or none.
+        local = {path: value for path, value in values.items() if not is_spread(value)}
+        sums = in_groups(list(local.values()), adapter_of, lambda adapter, own: adapter.checksums(own))
+        self._checksums = dict(zip(local, sums, strict=True))
+        same = (path for path, checksum in self._checksums.items() if before.get(path) == checksum)
+        self._histograms = {path: self._histograms[path] for path in same if path in self._histograms}
+        return dict(self._histograms)
+
+    def remember(self, histograms: Mapping[str, Histogram]) -> None:
+        self._histograms.update((path, histograms[path]) for path in self._checksums if path in histograms)

@@ -51,9 +51,8 @@ def histograms(
     """Every worker calls this with the same paths. The chief gets the histograms, the others none."""
     paths, found = list(values), {}
     for i in range(0, len(paths) * group.together, _BATCH):
-        found.update(
-            _merged(group, {path: values[path] for path in paths[i : i + _BATCH]}, kind, origins, guard)
-        )
+        some = {path: values[path] for path in paths[i : i + _BATCH]}
+        found.update(_merged(group, some, kind, origins, guard))
     return found
 
 
@@ -115,10 +114,9 @@ def _merged(
             total, size = tally.merge([_tally(*each) for each in tallies]), math.prod(values[path].shape)
             if total.size != size:
                 raise ValueError(f"the workers' shards hold {total.size:,} of its {size:,} elements")
-            found[path] = histogram.finish(total, plans[path][0])
-            if origins:
-                distance = origins.distance(path, np.concatenate(samples, dtype=np.float64), size)
-                found[path] = histogram.with_statistics(found[path], drift=distance)
+            sample = np.concatenate(samples, dtype=np.float64)
+            extra = {"drift": origins.distance(path, sample, size)} if origins else {}
+            found[path] = histogram.finish(total, plans[path][0], **extra)
     return found
 
 

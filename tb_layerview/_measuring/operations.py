@@ -17,7 +17,7 @@ class Operations(Hashable, Protocol):
 
     @property
     def xp(self) -> Any:
-        """The module with `concat`, `floor`, `maximum`, `minimum`, `reshape` and `where`."""
+        """The module with `concat`, `cumsum`, `floor`, `maximum`, `minimum`, `reshape` and `where`."""
 
     @property
     def compiles(self) -> bool:
@@ -45,7 +45,6 @@ class Operations(Hashable, Protocol):
     def max(self, values: Any) -> Any: ...
     def sum(self, values: Any) -> Any: ...
     def sort(self, values: Any) -> Any: ...
-    def cumsum(self, integers: Any) -> Any: ...
 
     def integers(self, values: Any) -> Any:
         """Rounded towards zero, in the type of counts and positions."""

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tb_layerview._core import histogram
+from tb_layerview._core.grouping import grouped
 from tb_layerview._core.guard import Guard
 from tb_layerview._core.histogram import Histogram
 from tb_layerview._core.pieces import Zeros
-from tb_layerview._measuring import batch, device, parts, reduction, summaries, units
+from tb_layerview._measuring import batch, device, parts, summaries, units
 from tb_layerview._measuring.batch import Batch, Source
 from tb_layerview._measuring.device import Request
-from tb_layerview._measuring.operations import Operations
 from tb_layerview._measuring.parts import Part, Reading
 from tb_layerview._measuring.summaries import Summary
 
@@ -99,7 +99,7 @@ def _reduced(part: Part) -> Request | Reading:
 def _merged(calls: Sequence[Call], level: int) -> Call:
     sources = [source for call in calls for source in call.sources]
     copies = [source for source in sources if isinstance(source, Part)]
-    copies = [_joined(alike) for alike in device.grouped(copies, _likeness).values()]
+    copies = [_joined(alike) for alike in grouped(copies, _likeness).values()]
     reduced = [source for source in sources if not isinstance(source, Part)]
     if sum(part.size for part in copies) > _MOST_COPIED or len(copies) >= _MOST_CALLS:
         copies, reduced = [], reduced + [_reduced(part) for part in copies]
@@ -120,27 +120,18 @@ def _merged(calls: Sequence[Call], level: int) -> Call:
 def _likeness(part: Part) -> Hashable:
     if isinstance(part.values, Zeros):
         return None
-    row = (
-        None if part.mask is None else (part.size // max(math.prod(part.mask.shape), 1), str(part.mask.dtype))
-    )
+    mask = part.mask
+    row = None if mask is None else (part.size // max(math.prod(mask.shape), 1), str(mask.dtype))
     return part.operations, str(part.values.dtype), part.axis, row
 
 
 def _joined(alike: Sequence[Part]) -> Part:
-    first, size = alike[0], sum(part.size for part in alike)
+    first, ops, size = alike[0], alike[0].operations, sum(part.size for part in alike)
     if isinstance(first.values, Zeros):
         return Part(Zeros(size), size)
 
     def join(arrays: list[Any]) -> Any:
-        return (
-            first.operations.run(_in_a_row, None, arrays)
-            if first.operations
-            else np.concatenate(arrays, None)
-        )
+        return ops.run(device.in_a_row, None, arrays) if ops else np.concatenate(arrays, None)
 
     mask = None if first.mask is None else join([part.mask for part in alike])
     return replace(first, values=join([part.values for part in alike]), size=size, mask=mask)
-
-
-def _in_a_row(ops: Operations, _: None, arrays: Sequence[Any]) -> Any:
-    return reduction.joined(ops, [ops.xp.reshape(array, (-1,)) for array in arrays])

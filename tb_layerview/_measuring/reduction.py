@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tb_layerview._core.grid import LANDMARKS, MAX_BINS, TAIL_BINS, Grid, thresholds
+from tb_layerview._core.grouping import in_groups
 from tb_layerview._core.pieces import sample_positions
 from tb_layerview._core.tally import SKETCH
 from tb_layerview._measuring import drift, units
@@ -71,14 +72,11 @@ def padded_edges(grid: Grid, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def reduce(ops: Operations, layouts: tuple[Layout, ...], inputs: Sequence[Inputs]) -> list[Any]:
     """A table for each block, with a row for each of its tensors, which `decoding` reads."""
-    alike: dict[tuple[int, np.dtype[Any]], list[int]] = {}
-    for i, layout in enumerate(layouts):
-        alike.setdefault((min(layout.size, SAMPLE), layout.dtype), []).append(i)
-    tables: dict[int, Any] = {}
-    for members in alike.values():
-        blocks = [_Block(ops, layouts[i], inputs[i]) for i in members]
-        tables.update(zip(members, _tables(ops, blocks), strict=True))
-    return [tables[i] for i in range(len(layouts))]
+    return in_groups(
+        list(zip(layouts, inputs, strict=True)),
+        lambda block: (min(block[0].size, SAMPLE), block[0].dtype),
+        lambda _, alike: _tables(ops, [_Block(ops, *block) for block in alike]),
+    )
 
 
 def joined(ops: Operations, arrays: Sequence[Any], axis: int = 0) -> Any:
@@ -102,9 +100,8 @@ class _Block:
 
     def after(self, earlier: Any) -> _Block:
         """Left to itself, a compiler may hold the temporaries of all blocks at once, and for both passes."""
-        return (
-            _Block(self.ops, self.layout, self.ops.after(self.inputs, earlier)) if self.ops.compiles else self
-        )
+        ops = self.ops
+        return _Block(ops, self.layout, ops.after(self.inputs, earlier)) if ops.compiles else self
 
     def chunks(self) -> Iterator[_Chunk]:
         size, row = self.layout.size, self.layout.row
@@ -127,7 +124,7 @@ class _Block:
             sample = self.at(ops.constant(sample_positions, size, SAMPLE))
             return ops.xp.where(abs(sample) < np.inf, sample, np.inf)
         # Drawn from the rows that are kept, which may be very few.
-        ranks = ops.cumsum(ops.integers(self.mask))
+        ranks = ops.xp.cumsum(ops.integers(self.mask), -1)
         kept = ranks[:, -1:]
         wanted = ops.integers(ops.constant(_shares, SAMPLE, dtype) * ops.cast(kept, dtype)) + 1
         rows = ops.search(ranks, ops.xp.minimum(wanted, kept))[0]
@@ -189,10 +186,8 @@ def _tables(ops: Operations, blocks: Sequence[_Block]) -> Iterator[Any]:
 
 def _extremes(block: _Block) -> tuple[Any, Any]:
     ops = block.ops
-    lows, highs = zip(
-        *((ops.min(c.sortable), ops.max(ops.xp.where(c.finite, c.values, -np.inf))) for c in block.chunks()),
-        strict=True,
-    )
+    own = ((ops.min(c.sortable), ops.max(ops.xp.where(c.finite, c.values, -np.inf))) for c in block.chunks())
+    lows, highs = zip(*own, strict=True)
     return functools.reduce(ops.xp.minimum, lows), functools.reduce(ops.xp.maximum, highs)
 
 

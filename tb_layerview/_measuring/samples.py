@@ -47,8 +47,5 @@ def on_host(samples: Sequence[Held | None]) -> list[NDArray[np.float64] | None]:
 
 def _is_dense(value: Any) -> bool:
     special = any(word in type(value).__name__.lower() for word in _NOT_DENSE)
-    return (
-        not (special or getattr(value, "is_sparse", False))
-        and not getattr(value, "is_nested", False)
-        and hasattr(value, "shape")
-    )
+    flagged = getattr(value, "is_sparse", False) or getattr(value, "is_nested", False)
+    return hasattr(value, "shape") and not (special or flagged)

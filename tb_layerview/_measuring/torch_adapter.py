@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tb_layerview._core import tally
 from tb_layerview._core.errors import ArgumentTypeError
 from tb_layerview._core.grid import Grid
+from tb_layerview._core.grouping import in_groups
 from tb_layerview._core.pieces import STRETCH, Piece, Zeros
 from tb_layerview._measuring.adapter import Adapter, Held, OnDevice, Shard, checksum
 from tb_layerview._measuring.kernel import host_piece
@@ -54,16 +55,13 @@ class TorchAdapter(Adapter):
     def fetch(self, values: Sequence[Any]) -> list[NDArray[Any]]:
         if all(map(self.on_host, values)):
             return super().fetch(values)
-        alike: dict[tuple[Any, bool], list[int]] = {}
-        for i, value in enumerate(values):
-            # Floats widen to a common type without loss; integers would not.
-            alike.setdefault((value.device, value.is_floating_point()), []).append(i)
-        found = {}
-        for members in alike.values():
-            flat = self.to_numpy(torch.cat([values[i].reshape(-1) for i in members]))
-            parts = np.split(flat, np.cumsum([values[i].numel() for i in members])[:-1])
-            found.update({i: part.reshape(values[i].shape) for i, part in zip(members, parts, strict=True)})
-        return [found[i] for i in range(len(values))]
+        # Floats widen to a common type without loss; integers would not.
+        return in_groups(values, lambda value: (value.device, value.is_floating_point()), self._fetch_alike)
+
+    def _fetch_alike(self, _: Hashable, values: list[Any]) -> list[NDArray[Any]]:
+        flat = self.to_numpy(torch.cat([value.reshape(-1) for value in values]))
+        parts = np.split(flat, np.cumsum([value.numel() for value in values])[:-1])
+        return [part.reshape(value.shape) for value, part in zip(values, parts, strict=True)]
 
     def checksums(self, values: Sequence[Any]) -> list[Hashable]:
         tensors = [_plain(value) for value in values]

@@ -71,9 +71,6 @@ class TorchOperations:
     def sort(self, values: Any) -> Any:
         return values.sort().values
 
-    def cumsum(self, integers: Any) -> Any:
-        return integers.cumsum(-1)
-
     def integers(self, values: Any) -> Any:
         return values.long()
 

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tb_layerview._core.grouping import grouped
+
 SATURATED_SHARE = 0.95
 """A unit is saturated if this share of its outputs is; it is dead only if all of them are."""
 
@@ -45,14 +47,6 @@ _SATURATED = {
     before("sigmoid"): (-4.6, 4.6),
     before("tanh"): (-2.3, 2.3),
 }
-
-
-class Units(NamedTuple):
-    """NaN where the function cannot die, or cannot saturate."""
-
-    units: float = math.nan
-    dead: float = math.nan
-    saturated: float = math.nan
 
 
 class Axis(NamedTuple):
@@ -109,27 +103,19 @@ def counts_of(sums: NDArray[np.int64], size: int, axis: Axis) -> Counts:
 
 def summed(calls: Sequence[Counts]) -> list[Counts]:
     """One for each width."""
-    by_width: dict[int, list[Counts]] = {}
-    for call in calls:
-        by_width.setdefault(len(call.seen), []).append(call)
-    return [
-        Counts(
-            np.sum([call.seen for call in own], axis=0),
-            _sum([call.off for call in own]),
-            _sum([call.flat for call in own]),
-            whole=True,
-        )
-        for own in by_width.values()
-    ]
+    columns = (zip(*own, strict=True) for own in grouped(calls, lambda call: len(call.seen)).values())
+    return [Counts(np.sum(seen, axis=0), _sum(off), _sum(flat), True) for seen, off, flat, _ in columns]
 
 
-def verdict(calls: Sequence[Counts]) -> Units:
+def verdict(calls: Sequence[Counts]) -> dict[str, float]:
+    """As `Statistics` names them. NaN where the function cannot die, or cannot saturate."""
     calls = [call for call in calls if call.seen.any()]
     layers = summed(calls)
     if len(layers) > 1:
         # One activation module serves layers of several widths, so each call has its own units.
         layers = [call for call in calls if call.whole] + summed([call for call in calls if not call.whole])
-    return Units(*np.sum([_judged(layer) for layer in layers], axis=0).tolist()) if layers else Units()
+    totals = np.sum([_judged(layer) for layer in layers], axis=0).tolist()
+    return dict(zip(("units", "dead", "saturated"), totals, strict=True)) if layers else {}
 
 
 def _sum(counts: Sequence[NDArray[np.int64] | None]) -> NDArray[np.int64] | None:
@@ -137,9 +123,9 @@ def _sum(counts: Sequence[NDArray[np.int64] | None]) -> NDArray[np.int64] | None
     return np.sum(present, axis=0) if present else None
 
 
-def _judged(layer: Counts) -> Units:
+def _judged(layer: Counts) -> tuple[float, float, float]:
     here = layer.seen > 0  # The others lie with other workers.
-    return Units(
+    return (
         int(here.sum()),
         math.nan if layer.off is None else int(np.sum(here & (layer.off == layer.seen))),
         math.nan if layer.flat is None else int(np.sum(here & (layer.flat >= SATURATED_SHARE * layer.seen))),

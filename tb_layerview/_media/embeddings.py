@@ -26,11 +26,8 @@ def embedding_of(name: object, vectors: Any, labels: Any, images: Any) -> Embedd
         raise ArgumentTypeError(f"The embedding {name!r} has shape {array.shape}; it must be {_VECTORS}.")
     columns = None if labels is None else _columns(labels, f"The labels of {name!r}")
     thumbnails = None if images is None else pixels.images_of(images, f"A thumbnail of {name!r}", len(array))
-    counts = (
-        {"labels" if len(columns) == 1 else f"labels in {c!r}": len(columns[c]) for c in columns}
-        if columns
-        else {}
-    )
+    named = columns or {}
+    counts = {"labels" if len(named) == 1 else f"labels in {c!r}": len(named[c]) for c in named}
     for what, count in {**counts, "images": len(array if thumbnails is None else thumbnails)}.items():
         if count != len(array):
             raise ArgumentError(f"The embedding {name!r} has {len(array):,} vectors and {count:,} {what}.")

@@ -1,30 +1,34 @@
-"""The directories beside a run, such as `train`, which TensorBoard's own tabs read."""
+"""The directories beside a run, such as `train`, which TensorBoard's own tabs read, and its scalars there."""
 
 from __future__ import annotations
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Callable
 
-from tb_layerview._events import metadata, records
+from tb_layerview._core.guard import Guard
+from tb_layerview._events import metadata, records, summaries
 from tb_layerview._events.files import SUFFIX, is_event_file
 from tb_layerview._events.storage import Location
 from tb_layerview._session.session import Session
+from tb_layerview._writing import points
 from tb_layerview._writing.writer import Rank, Submit
 
 _STOCK_SPLITS = ("train", "validation")
-
-
-def event_files(log_dir: Location, suffix: str = "") -> set[str]:
-    """The event files in `train` and `validation`, by their paths below `log_dir`."""
-    names = [split + suffix for split in _STOCK_SPLITS]
-    return {f"{name}/{file}" for name in names for file in (log_dir / name).files() if is_event_file(file)}
+_EVERY_VALUE = 1_000
+_SECONDS = 1.0
 
 
 def _suffixes_in_use(log_dir: Location) -> set[str]:
-    """A run may have written to other splits alone, such as images to `test`."""
-    names = [n for n in log_dir.directories() if any(file.endswith(SUFFIX) for file in (log_dir / n).files())]
-    return {match[0] if (match := re.search(r" \(\d+\)$", name)) else "" for name in names}
+    """Of event files in `train` or `validation`, and of ours in any split, such as images in `test`."""
+    found = set()
+    for name in log_dir.directories():
+        suffix = match[0] if (match := re.search(r" \(\d+\)$", name)) else ""
+        is_stock, files = name.removesuffix(suffix) in _STOCK_SPLITS, (log_dir / name).files()
+        if any(file.endswith(SUFFIX) or (is_stock and is_event_file(file)) for file in files):
+            found.add(suffix)
+    return found
 
 
 def stock_directories_of(session: Session) -> StockDirectories:
@@ -51,7 +55,7 @@ class StockDirectories:
         if self._suffix is None:
             suffixes = itertools.chain([""], (f" ({n})" for n in itertools.count(2)))
             used = _suffixes_in_use(self._log_dir)
-            self._suffix = next(s for s in suffixes if s not in used and not event_files(self._log_dir, s))
+            self._suffix = next(s for s in suffixes if s not in used)
         chosen = self._suffix
         if not self._claimed:
             self._claimed = True
@@ -81,3 +85,40 @@ class StockDirectories:
             mark = records.frame_label(metadata.CLAIM_TAG, self.claim())
             self._submit(lambda sink: sink.events(directory, mark))
         self._submit(lambda sink: sink.events(directory, frames()), size, rank)
+
+
+def mirror_scalars(session: Session) -> None:
+    if session.writer.writes:
+        session.scalars.mirror = _Mirror(stock_directories_of(session), session.guard).add
+
+
+class _Mirror:
+    """All epoch values, and of each name's batch values the first thousand and then one a second."""
+
+    def __init__(self, directories: StockDirectories, guard: Guard) -> None:
+        self._directories, self._guard = directories, guard
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._times: dict[tuple[str, str], float] = {}
+
+    def add(self, row: points.Row) -> None:
+        if row.view == "batch":
+            values = {
+                name: x for name, x in row.values.items() if self._is_due((row.split, name), row.wall_time)
+            }
+        else:
+            values = {f"{row.view}_{name}": x for name, x in row.values.items()}
+
+        def frames() -> bytes:
+            flat = dict(pair for name, value in values.items() for pair in points.expand(name, value))
+            return summaries.frame_scalars(flat, row.step, row.wall_time)
+
+        if values:
+            with self._guard("Cannot write the scalars for TensorBoard's own tabs"):
+                self._directories.events(row.split, frames, row._replace(values=values).nbytes)
+
+    def _is_due(self, key: tuple[str, str], now: float) -> bool:
+        if self._counts[key] >= _EVERY_VALUE and now - self._times[key] < _SECONDS:
+            return False
+        self._counts[key] += 1
+        self._times[key] = now
+        return True

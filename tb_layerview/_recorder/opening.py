@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tb_layerview._media.gallery import gallery_of
-from tb_layerview._media.stock_scalars import mirror_scalars
+from tb_layerview._media.stock_directories import mirror_scalars
 from tb_layerview._session import resuming, workers
 from tb_layerview._session.options import RunOptions
 from tb_layerview._session.session import Session

@@ -10,7 +10,7 @@ from tb_layerview._core.kinds import ACTIVATIONS, DATA, GRADIENTS, UPDATES, WEIG
 from tb_layerview._core.tree import Node
 from tb_layerview._measuring import pooling
 from tb_layerview._measuring.dispatch import as_real, is_numeric
-from tb_layerview._measuring.frozen import Frozen
+from tb_layerview._measuring.measure import Frozen
 from tb_layerview._session.notes import Notes
 from tb_layerview._session.tensors import TensorLog
 from tb_layerview._training.activations import Activations, Output

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tb_layerview as lv
-from tb_layerview._core import marks
+from tb_layerview._core import marks, observations
 from tb_layerview._core.draws import DrawKey
 from tb_layerview._runs.run import log_of
 from tests.events import extended_log, fixture_log
@@ -27,7 +27,9 @@ def test_its_marks_are_read():
 def test_every_type_of_mark_is_in_a_fixture():
     kept = {type(mark) for mark in (*fixture_log.MARKS, *extended_log.MARKS)}
 
-    assert set(typing.get_args(marks.Mark)) - kept == {marks.Closed}
+    bases = {marks.AtStep, observations.Observation}
+    every = {*typing.get_args(marks.Mark), *(cls for base in bases for cls in base.__subclasses__())} - bases
+    assert every - kept == {marks.Closed}
 
 
 def test_its_norms_from_every_step_are_read(run):
