@@ -46,14 +46,14 @@ class KernelPiece(HostPiece):
         if self.size <= self._stretch(array):
             with contextlib.suppress(cells.TooCoarse):
                 return self._survey(array).tally(None)
-            return planned_tally([HostPiece(array, self.bfloat16_bits)])
+            return planned_tally([self._reference(array)])
         return None
 
     def tally(self, grid: Grid) -> Tally:
         def of_part(part: NDArray[Any]) -> Tally:
             with contextlib.suppress(cells.TooCoarse):
                 return self._survey(part).tally(grid)[1]
-            return HostPiece(part, self.bfloat16_bits).tally(grid)
+            return self._reference(part).tally(grid)
 
         array = _in_memory_order(self.array)
         return tally.merge(in_parallel(of_part, list(_parts(array, self._stretch(array)))))
@@ -70,6 +70,9 @@ class KernelPiece(HostPiece):
             return cells.survey(np.ascontiguousarray(array), format)
         widened = np.ascontiguousarray(array, working_dtype(array.dtype))
         return cells.survey(widened, widened.dtype.char)
+
+    def _reference(self, array: NDArray[Any]) -> HostPiece:
+        return HostPiece(array, self.bfloat16_bits)
 
 
 def _in_memory_order(array: NDArray[Any]) -> NDArray[Any]:
