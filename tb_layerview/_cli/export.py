@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     runs = logdir.runs_in(args.logdir, histograms=args.what != "scalars")
     if args.run is not None:
-        if runs.get(args.run) is None:
+        if args.run not in runs:
             raise unknown_name("run", args.run, runs)
         runs = {args.run: runs[args.run]}
     layout, count = TABLES[args.what], 0

@@ -40,11 +40,8 @@ def run(args: argparse.Namespace) -> int:
     else:
         lines_of = text.everything if args.all else text.one_screen
         blocks = ["\n".join(lines_of(each, labels[name], findings[name])) for name, each in runs.items()]
-        print(
-            "\n\n".join(
-                blocks if args.all else [*blocks, "--all gives every setting, metric, layer and note."]
-            )
-        )
+        hint = [] if args.all else ["--all gives every setting, metric, layer and note."]
+        print("\n\n".join([*blocks, *hint]))
     failing = SEVERITIES[: SEVERITIES.index(args.fail_on) + 1] if args.fail_on else ()
     return int(any(finding.severity in failing for found in findings.values() for finding in found))
 

@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass, replace
 
 from tb_layerview._core import marks
 from tb_layerview._core.series import ScalarKey
-from tb_layerview._events import draws, manifest, metadata, payload, scalars, statistics, typed
+from tb_layerview._events import draws, manifest, metadata, payload, scalars, statistics
 from tb_layerview._events import marks as mark_records
 
 STORED_MARKS = 64
@@ -58,7 +58,7 @@ class Bookkeeper:
     def encode(self) -> bytes:
         bookmark = replace(self.bookmark, abridged=len(self.anchors) > STORED_MARKS)
         anchors = [[_ANCHORS.index(type(mark)), *astuple(mark)] for mark in self.anchors[-STORED_MARKS:]]
-        return payload.pack({**typed.to_json(bookmark), "anchors": anchors})
+        return payload.pack({**payload.to_json(bookmark), "anchors": anchors})
 
     def _take_mark(self, mark: marks.Mark) -> None:
         if isinstance(mark, _ANCHORS):
@@ -90,4 +90,4 @@ def decode(data: bytes) -> tuple[Bookmark, list[Anchor]]:
     header = payload.unpack(data).header
     with payload.decoding():
         anchors = [_ANCHORS[index](int(step), int(count)) for index, step, count in header["anchors"]]
-        return typed.from_json(Bookmark, header), anchors
+        return payload.from_json(Bookmark, header), anchors

@@ -8,7 +8,7 @@ import numpy as np
 
 from tb_layerview._core import limits
 from tb_layerview._core.draws import Bfmi, Convergence, Diagnosis, DrawKey, Draws
-from tb_layerview._events import payload, typed
+from tb_layerview._events import payload
 
 _DTYPES = ("bool", "int64", "float32", "float64")
 
@@ -57,8 +57,8 @@ def _ascend(values: np.typing.NDArray[np.int64], low: int, high: int) -> bool:
 def encode_diagnoses(diagnoses: list[Diagnosis]) -> bytes:
     return payload.pack(
         {
-            "convergence": [typed.to_json(d) for d in diagnoses if isinstance(d, Convergence)],
-            "bfmi": [typed.to_json(d) for d in diagnoses if isinstance(d, Bfmi)],
+            "convergence": [payload.to_json(d) for d in diagnoses if isinstance(d, Convergence)],
+            "bfmi": [payload.to_json(d) for d in diagnoses if isinstance(d, Bfmi)],
         }
     )
 
@@ -66,6 +66,6 @@ def encode_diagnoses(diagnoses: list[Diagnosis]) -> bytes:
 def decode_diagnoses(data: bytes) -> list[Diagnosis]:
     header = payload.unpack(data).header
     with payload.decoding():
-        found = [typed.from_json(Convergence, entry) for entry in header["convergence"]]
+        found = [payload.from_json(Convergence, entry) for entry in header["convergence"]]
         payload.require(all(len(d.worst) == 3 and min(d.worst) >= 0 for d in found))
-        return [*found, *(typed.from_json(Bfmi, entry) for entry in header["bfmi"])]
+        return [*found, *(payload.from_json(Bfmi, entry) for entry in header["bfmi"])]

@@ -88,13 +88,3 @@ def _next_header(file: IO[bytes], position: int, size: int) -> int:
         position += block_size
         block_size = min(2 * block_size, _SEARCH_BLOCK)
     return size
-
-
-def describe(records: int, damage: list[Damage]) -> str | None:
-    """What is wrong with a scanned file, to follow its name."""
-    if not records:
-        return "is not an event file, or is damaged throughout" if damage else "is empty"
-    if broken := [part for part in damage if not part.at_end]:
-        lost = sum(part.length for part in broken)
-        return f"is damaged at byte {broken[0].offset:,}; {lost:,} bytes were skipped"
-    return "ends in the middle of a record: its writer was killed, or is still writing" if damage else None

@@ -11,7 +11,7 @@ from tb_layerview._core.scalar_roles import ScalarRole
 from tb_layerview._core.secrets import without_secrets
 from tb_layerview._core.series import SeriesKey
 from tb_layerview._core.tree import Node
-from tb_layerview._events import payload, typed
+from tb_layerview._events import payload
 
 _ENTRIES = 1_000
 
@@ -52,17 +52,17 @@ def split(manifest: Manifest) -> Iterator[Manifest]:
 
 
 def encode(manifest: Manifest) -> bytes:
-    header = typed.to_json(manifest)
-    header["nodes"] = [typed.to_json(node) for node in manifest.nodes]
-    header["scalar_roles"] = {name: typed.to_json(role) for name, role in manifest.scalar_roles.items()}
+    header = payload.to_json(manifest)
+    header["nodes"] = [payload.to_json(node) for node in manifest.nodes]
+    header["scalar_roles"] = {name: payload.to_json(role) for name, role in manifest.scalar_roles.items()}
     return payload.pack({name: value for name, value in header.items() if value not in ({}, [])})
 
 
 def decode(data: bytes) -> Manifest:
     header = payload.unpack(data).header
     with payload.decoding():
-        nodes = tuple(typed.from_json(Node, node) for node in header.get("nodes", ()))
-        manifest = typed.from_json(Manifest, {**header, "nodes": ()})
+        nodes = tuple(payload.from_json(Node, node) for node in header.get("nodes", ()))
+        manifest = payload.from_json(Manifest, {**header, "nodes": ()})
         payload.require(0 <= manifest.first_series <= limits.MAX_SERIES - len(manifest.series))
         payload.require(all(0 <= number <= limits.MAX_STEP for number in manifest.peak_scopes.values()))
         for node in nodes:

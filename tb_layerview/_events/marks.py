@@ -7,7 +7,7 @@ from dataclasses import replace
 from tb_layerview._core import marks, observations
 from tb_layerview._core.errors import FormatError
 from tb_layerview._core.secrets import scrubbed
-from tb_layerview._events import payload, typed
+from tb_layerview._events import payload
 
 # These names are stored, so they must outlive any renaming of the classes.
 _TYPES: dict[str, type[marks.Mark]] = {
@@ -39,7 +39,7 @@ _NAMES = {cls: name for name, cls in _TYPES.items()}
 
 
 def encode(mark: marks.Mark) -> bytes:
-    return payload.pack({"type": _NAMES[type(mark)], **typed.to_json(_scrubbed(mark))})
+    return payload.pack({"type": _NAMES[type(mark)], **payload.to_json(_scrubbed(mark))})
 
 
 def decode(data: bytes) -> marks.Mark:
@@ -47,7 +47,7 @@ def decode(data: bytes) -> marks.Mark:
     with payload.decoding():
         if header["type"] not in _TYPES:
             raise FormatError("it is of a type that this release does not know; upgrade tb-layerview")
-        mark: marks.Mark = typed.from_json(_TYPES[header["type"]], header)
+        mark: marks.Mark = payload.from_json(_TYPES[header["type"]], header)
         if isinstance(mark, marks.Spike):
             payload.require(len(mark.steps) == len(mark.losses) == len(mark.norms))
             payload.require(all(len(row) == len(mark.paths) for row in mark.norms))

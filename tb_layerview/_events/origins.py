@@ -26,12 +26,10 @@ def files(table: int, samples: Mapping[str, NDArray[Any]]) -> Iterator[tuple[str
     """The name and content of each file for the samples that a snapshot took."""
     items = list(samples.items())
     for part, start in enumerate(range(0, len(items), _WEIGHTS_A_FILE)):
-        yield f"{_PREFIX}{table}-{part}.bin", _encode(dict(items[start : start + _WEIGHTS_A_FILE]))
-
-
-def _encode(samples: Mapping[str, NDArray[Any]]) -> bytes:
-    values = payload.compact(np.concatenate(list(samples.values()), dtype=np.float64))
-    return payload.pack({"weights": [[path, len(s)] for path, s in samples.items()]}, {"values": values})
+        own = items[start : start + _WEIGHTS_A_FILE]
+        values = payload.compact(np.concatenate([sample for _, sample in own], dtype=np.float64))
+        header = {"weights": [[path, len(sample)] for path, sample in own]}
+        yield f"{_PREFIX}{table}-{part}.bin", payload.pack(header, {"values": values})
 
 
 def read(

@@ -8,8 +8,8 @@ import math
 import struct
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
 
 import google_crc32c
 import msgspec
@@ -17,8 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tb_layerview._core.errors import FormatError
-from tb_layerview._core.limits import MAX_HEADER_BYTES, MAX_RECORD_BYTES
+from tb_layerview._core.limits import MAX_HEADER_BYTES, MAX_RECORD_BYTES, MAX_STEP
 from tb_layerview._events.metadata import FORMAT_VERSION
+
+T = TypeVar("T")
 
 _PREFIX = struct.Struct("<IH")  # checksum of all that follows, format version
 _DTYPES = {code: np.dtype("<" + code) for code in ("u1", "u2", "u4", "i1", "i2", "i4", "i8", "f4", "f8")}
@@ -150,3 +152,23 @@ def _narrow(array: NDArray[Any]) -> NDArray[Any]:
     low, high = (int(array.min()), int(array.max())) if array.size else (0, 0)
     dtype = next(dtype for dtype, info in _INTEGERS if info.min <= low and high <= info.max)
     return np.ascontiguousarray(array, dtype)
+
+
+def to_json(value: Any) -> dict[str, Any]:
+    """The fields of a dataclass that differ from their defaults."""
+    return {f.name: getattr(value, f.name) for f in fields(value) if getattr(value, f.name) != f.default}
+
+
+def from_json(cls: type[T], data: object) -> T:
+    """Checks each field against its annotation, and ignores others, so that a later release may add some."""
+    record = msgspec.convert(data, cls)
+    require(_fit_arrays(tuple(vars(record).values())))
+    return record
+
+
+def _fit_arrays(values: tuple[object, ...]) -> bool:
+    """Whether the integers are small enough for NumPy's."""
+    return all(
+        _fit_arrays(each) if isinstance(each, tuple) else not isinstance(each, int) or abs(each) <= MAX_STEP
+        for each in values
+    )

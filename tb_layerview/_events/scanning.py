@@ -32,7 +32,14 @@ class Scan:
 
     @property
     def fault(self) -> str | None:
-        """To follow the file's name."""
+        """What is wrong with the file, to follow its name."""
         if self.error:
             return f"cannot be read: {scrubbed(str(self.error.strerror or self.error))}"
-        return framing.describe(self.sound, self.damage)
+        if not self.sound:
+            return "is not an event file, or is damaged throughout" if self.damage else "is empty"
+        if broken := [part for part in self.damage if not part.at_end]:
+            lost = sum(part.length for part in broken)
+            return f"is damaged at byte {broken[0].offset:,}; {lost:,} bytes were skipped"
+        if self.damage:
+            return "ends in the middle of a record: its writer was killed, or is still writing"
+        return None

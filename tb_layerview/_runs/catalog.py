@@ -42,31 +42,22 @@ class Catalog:
         self._pages: Cache[Any] = Cache(SHARD_CACHE_BYTES)
         self._claims: dict[str, str] = {}
         self._places: dict[str, layout.Place] = {}
-        self.former: dict[str, layout.Place] = {}
-        """As of the last listing: directories that are parts of other runs, and open by their names too."""
         self._lock = threading.Lock()
 
     def places(self) -> dict[str, layout.Place]:
+        """Reads records only where it must tell a directory of ours from a stock log."""
         directories = self.source.directories()
         ours = layout.find_runs(self._segments(directories))
         stock = self._stock_directories(directories, ours)
         possible = layout.possible_members(stock)
-        places = layout.fold_members(
-            stock, ours, self.source.stock.sole_scalars(possible) if possible else {}
-        )
-        apart = layout.find_stock_logs(stock, ours) if possible else {}
-        self.former = {name: place for name, place in apart.items() if name not in places}
-        self._places = ours | places
+        sole = self.source.stock.sole_scalars(possible) if possible else {}
+        self._places = ours | layout.find_stock_logs(stock, ours, sole)
         return self._places
-
-    def names(self) -> list[str]:
-        """Reads records only where it must tell a directory of ours from a stock log."""
-        return list(self.places())
 
     def log(self, name: str, places: dict[str, layout.Place] | None = None) -> RunLog:
         """The run as it is now; the same object as before if nothing was written since."""
         places = places or self.places()
-        place = places.get(name) or self.former.get(name)
+        place = places.get(name)
         if place is None:
             raise unknown_name("run", name, places)
         directories = place.directories
@@ -95,11 +86,8 @@ class Catalog:
             return None
         if place.stock_splits:
             run = self._followed.get(place.directories[0])
-            return (
-                StockPictures(source, run.stock.assembly)
-                if run and run.stock and run.stock.assembly
-                else None
-            )
+            assembly = run.stock.assembly if run and run.stock else None
+            return StockPictures(source, assembly) if assembly else None
         suffix = next((self._claims[d] for d in place.directories if d in self._claims), None)
         return None if suffix is None else Pictures(source, place, suffix)
 

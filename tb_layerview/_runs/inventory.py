@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from tb_layerview._core import paths, tree
 from tb_layerview._core.kinds import KINDS, TABLE
 from tb_layerview._core.series import SeriesKey
-from tb_layerview._runs.part import Part
 
 _KEPT = 16
 
@@ -41,6 +40,7 @@ class Inventory:
     def __init__(
         self, declared: Sequence[Sequence[tree.Node]], recorded: Sequence[SeriesKey], sizes: Sequence[int]
     ) -> None:
+        """`sizes` has the elements of each recorded series of weights, and otherwise -1."""
         in_tree = [(key, size) for key, size in zip(recorded, sizes, strict=True) if TABLE[key.kind].in_tree]
         parents = {above for key, _ in in_tree for above in paths.lineage(paths.parent(key.path))}
         found: dict[str, tree.Node] = {}
@@ -67,14 +67,5 @@ class Inventory:
         return {node.path for node in self.nodes if not paths.parent(node.path)}
 
 
-def numbering_of(parts: Sequence[Part]) -> Numbering:
-    return _numbering(tuple(tuple(part.series.items()) for part in parts))
-
-
-def inventory_of(parts: Sequence[Part], recorded: Sequence[SeriesKey], sizes: Sequence[int]) -> Inventory:
-    """`sizes` has the elements of each recorded series of weights, and otherwise -1."""
-    return _inventory(tuple(part.nodes for part in parts), tuple(recorded), tuple(sizes))
-
-
-_numbering = functools.lru_cache(_KEPT)(Numbering)
-_inventory = functools.lru_cache(_KEPT)(Inventory)
+shared_numbering = functools.lru_cache(_KEPT)(Numbering)
+shared_inventory = functools.lru_cache(_KEPT)(Inventory)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tb_layerview._core import paths
 from tb_layerview._events import metadata
@@ -70,36 +70,31 @@ def _writers_of(directory: str, present: Collection[str]) -> list[tuple[str, str
     return [pair for pair in [*above, (".", directory)] if pair[0] in present and pair[0] != directory]
 
 
-def fold_members(
+def find_stock_logs(
     directories: Collection[str], taken: Collection[str], sole: Mapping[str, str]
 ) -> dict[str, Place]:
-    """As `find_stock_logs`. `sole` has the tag of each directory that holds a single scalar."""
+    """Stock logs by name, with the directories of their splits and of `add_scalars` folded in.
+
+    `sole` has the tag of each directory that holds a single scalar.
+    """
     present = set(directories)
     writers: dict[str, tuple[str, str]] = {}
     for directory, tag in sorted(sole.items(), key=lambda item: paths.natural_key(item[0])):
         for writer, below in _writers_of(directory, present):
             if writer not in writers and (key := member_key(below, tag)):
                 writers.setdefault(directory, (writer, key))
-    runs = find_stock_logs(present.difference(writers), taken)
-    for name, place in runs.items() if writers else ():
-        split_of = dict(zip(place.directories, place.stock_splits, strict=True))
-        members = [Member(d, split_of[w], key) for d, (w, key) in writers.items() if w in split_of]
-        runs[name] = replace(place, members=tuple(members))
-    return runs
-
-
-def find_stock_logs(directories: Collection[str], taken: Collection[str]) -> dict[str, Place]:
-    """Stock logs by name, with their directories for the splits folded together."""
-    found: dict[str, dict[str, str]] = defaultdict(dict)
-    present = set(directories)
-    for directory in sorted(directories):
+    present.difference_update(writers)
+    splits: dict[str, dict[str, str]] = defaultdict(dict)
+    for directory in sorted(present):
         parent, _, name = directory.rpartition("/")
         if name in _FOLDED or (name in _FOLDED_BESIDE_TRAIN and paths.join(parent, "train") in present):
-            found[parent or "."][name] = directory
+            splits[parent or "."][directory] = name
         else:
-            found[directory][""] = directory
+            splits[directory][directory] = ""
     runs: dict[str, Place] = {}
-    for log_dir in sorted(found, key=paths.natural_key):
-        name = paths.unique(f"{log_dir} (stock)", {*taken, *found, *runs}) if log_dir in taken else log_dir
-        runs[name] = Place(log_dir, tuple(found[log_dir].values()), tuple(found[log_dir]))
+    for log_dir in sorted(splits, key=paths.natural_key):
+        name = paths.unique(f"{log_dir} (stock)", {*taken, *splits, *runs}) if log_dir in taken else log_dir
+        split_of = splits[log_dir]
+        members = tuple(Member(d, split_of[w], key) for d, (w, key) in writers.items() if w in split_of)
+        runs[name] = Place(log_dir, tuple(split_of), tuple(split_of.values()), members)
     return runs

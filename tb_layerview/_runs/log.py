@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import secrets
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -20,11 +19,10 @@ from tb_layerview._core.marks import Note
 from tb_layerview._core.scalar_roles import ScalarRole
 from tb_layerview._core.series import ScalarKey, Series, SeriesKey
 from tb_layerview._core.table import Table
-from tb_layerview._runs import extents, peaks
+from tb_layerview._runs import peaks
 from tb_layerview._runs.chains import Chains
-from tb_layerview._runs.inventory import Inventory
 from tb_layerview._runs.part import Part
-from tb_layerview._runs.snapshots import EVERY_STEP, PART_SHIFT, Snapshots, Window
+from tb_layerview._runs.snapshots import PART_SHIFT, Snapshots
 
 M = TypeVar("M")
 Points = Literal["current", "superseded", "all"]
@@ -32,31 +30,18 @@ Points = Literal["current", "superseded", "all"]
 _USUAL_SPLITS = ("train", "validation", "test", "predict")
 
 
-class RunLog:
+class RunLog(Snapshots):
     """Immutable, and worked out lazily. `superseded=True` keeps what resumes have replaced."""
 
     def __init__(self, name: str, parts: Sequence[Part], *, superseded: bool = False) -> None:
+        super().__init__(parts, superseded=superseded)
         self.name = name
-        self.parts = tuple(parts)
         self.revision = secrets.token_hex(6)
         """Names this state of the run in caches. It is random, so that a restarted server repeats none."""
         self._points: Points = "all" if superseded else "current"
-        starts = [MAX_STEP if part.start is None else part.start for part in self.parts[1:]]
-        self._cuts = list(itertools.accumulate([MAX_STEP, *starts[::-1]], min))[::-1]
         self._scalars: dict[tuple[ScalarKey, Points], Series] = {}
         self._pieces: dict[tuple[ScalarKey, Points], list[Series]] = {}
         self._marks_of: dict[type, list[Any]] = {}
-        cuts = [MAX_STEP] * len(self.parts) if superseded else self._cuts
-        self._snapshots = Snapshots(self.parts, cuts, apart=superseded)
-
-    @cached_property
-    def extent(self) -> tuple[extents.Extent, ...]:
-        """How much had been read. It keeps none of the run's data alive."""
-        return tuple(map(extents.of_part, self.parts, self._cuts))
-
-    def first_change(self, earlier: Sequence[extents.Extent]) -> int | None:
-        """The step before which snapshots and peaks are as at an earlier `extent`. None if all are."""
-        return extents.first_change(earlier, self.extent, self.parts)
 
     def current(self) -> RunLog:
         """Without what resumes have replaced."""
@@ -80,11 +65,9 @@ class RunLog:
         """In the order written. Notes outlive a resume; other superseded marks do not."""
         return [
             mark
-            for part, cut in zip(self.parts, self._cuts, strict=False)
+            for part, last in zip(self.parts, self._lasts, strict=False)
             for mark in part.marks
-            if isinstance(mark, (marks.Note, marks.Missing))
-            or (mark.step or 0) <= cut
-            or self._points == "all"
+            if isinstance(mark, (marks.Note, marks.Missing)) or (mark.step or 0) <= last
         ]
 
     def marks_of(self, cls: type[M]) -> list[M]:
@@ -179,45 +162,13 @@ class RunLog:
         return self._pieces.setdefault((key, points), chosen[::-1])
 
     def gradient_peaks(self, scope: str) -> Series:
-        cuts = [MAX_STEP] * len(self.parts) if self._points == "all" else self._cuts
-        return series.concatenate(
-            [peaks.of_scope(p, scope, cut) for p, cut in zip(self.parts, cuts, strict=False)]
-        )
-
-    @property
-    def snapshot_steps(self) -> NDArray[np.int64]:
-        """Rising, each once."""
-        return self._snapshots.steps
+        parts = zip(self.parts, self._lasts, strict=False)
+        return series.concatenate([peaks.of_scope(part, scope, last) for part, last in parts])
 
     def gradient_peak_table(
         self, scopes: Sequence[str], first: int = -MAX_STEP
     ) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         return peaks.of_scopes(zip(self.parts, self._cuts, strict=False), scopes, first)
-
-    def rows(self, key: SeriesKey) -> Table:
-        """In step order; none for an unknown key."""
-        return self._snapshots.rows(key)
-
-    def keys_with(self, column: str) -> set[SeriesKey]:
-        """The series with a value above zero in a column such as "nonfinite"."""
-        return self._snapshots.with_positive(column)
-
-    def gather(self, keys: Sequence[SeriesKey], window: Window = EVERY_STEP) -> Table:
-        """The rows of many series, by series and then by step. Their `series` are places among `keys`."""
-        return self._snapshots.gather(keys, window)
-
-    def superseded_rows(self, key: SeriesKey) -> Table:
-        """The rows that resumes have replaced."""
-        rows = self._with_superseded.rows(key)
-        return rows.select(rows.steps > np.array(self._cuts)[rows.origins >> PART_SHIFT])
-
-    @cached_property
-    def _with_superseded(self) -> RunLog:
-        return RunLog(self.name, self.parts, superseded=True)
-
-    @property
-    def inventory(self) -> Inventory:
-        return self._snapshots.inventory
 
     @property
     def series_keys(self) -> list[SeriesKey]:
@@ -263,8 +214,7 @@ class RunLog:
         result: dict[SeriesKey, list[Distribution | None]] = {k: [None] * len(t) for k, t in rows.items()}
         for index, part in enumerate(self.parts):
             places = {key: np.flatnonzero(t.origins >> PART_SHIFT == index) for key, t in rows.items()}
-            own = {key: rows[key].select(where) for key, where in places.items() if len(where)}
-            own = {key: replace(t, origins=t.origins - (index << PART_SHIFT)) for key, t in own.items()}
+            own = {key: _within_part(rows[key].select(where)) for key, where in places.items() if len(where)}
             for key, found in (part.distributions(own) if own else {}).items():
                 for place, distribution in zip(places[key].tolist(), found, strict=True):
                     result[key][place] = distribution
@@ -275,15 +225,16 @@ class RunLog:
         result = np.full((len(rows), len(percentiles)), np.nan)
         for index in np.unique(rows.origins >> PART_SHIFT).tolist():
             where = np.flatnonzero(rows.origins >> PART_SHIFT == index)
-            own, read = rows.select(where), self.parts[index].percentiles
-            if read:
-                result[where] = read(
-                    key, replace(own, origins=own.origins - (index << PART_SHIFT)), percentiles
-                )
+            if read := self.parts[index].percentiles:
+                result[where] = read(key, _within_part(rows.select(where)), percentiles)
                 continue
-            for place, found in zip(where, self.distributions({key: own})[key], strict=True):
+            for place, found in zip(where, self.distributions({key: rows.select(where)})[key], strict=True):
                 result[place] = interpolate(found.knots, np.array(percentiles) / 100) if found else np.nan
         return result
+
+
+def _within_part(rows: Table) -> Table:
+    return replace(rows, origins=rows.origins % (1 << PART_SHIFT))
 
 
 def _joined(chunks: Sequence[Series]) -> Series:

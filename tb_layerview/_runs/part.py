@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,15 +19,10 @@ from tb_layerview._core.table import Table
 from tb_layerview._core.tree import Node
 from tb_layerview._runs.sorted_rows import SortedRows
 
-
-class DistributionReader(Protocol):
-    def __call__(self, rows: Mapping[SeriesKey, Table]) -> dict[SeriesKey, list[Distribution | None]]:
-        """For each of a part's rows its distribution, or None where that was lost."""
-
-
-class PercentileReader(Protocol):
-    def __call__(self, key: SeriesKey, rows: Table, percentiles: tuple[int, ...]) -> NDArray[np.float64]:
-        """[row, percentile], for percentiles from 1 to 99. NaN where they were lost."""
+DistributionReader = Callable[[Mapping[SeriesKey, Table]], dict[SeriesKey, list[Distribution | None]]]
+"""For each of a part's rows its distribution, or None where that was lost."""
+PercentileReader = Callable[[SeriesKey, Table, tuple[int, ...]], NDArray[np.float64]]
+"""[row, percentile], for percentiles from 1 to 99. NaN where they were lost."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from tb_layerview._core.kinds import WEIGHTS
 from tb_layerview._events import images, metadata
 from tb_layerview._runs.layout import Place
 from tb_layerview._runs.stock.assembly import Assembly
+from tb_layerview._runs.stock.epochs import Steps
 from tb_layerview._runs.stock.provider import ALL_POINTS, StockProvider
 
 
@@ -28,23 +30,17 @@ class Pictures:
         self._suffix = suffix
 
     def paths(self, splits: list[str]) -> set[str]:
-        listing = self._call(self._source.provider.list_blob_sequences, splits, None)
+        listing = self._source.call("list_blob_sequences", images.PLUGIN, self._directories(splits))
         found = ((tag, series) for tags in listing.values() for tag, series in tags.items())
         return {paths.parent(tag) for tag, series in found if series.description == images.LEGEND}
 
     def nearest(self, path: str, split: str, step: int) -> StoredPicture | None:
         """The last one up to `step`, or else the first."""
-        method = self._source.provider.read_blob_sequences
-        reply = self._call(method, [split], [images.weight_tag(path)], downsample=ALL_POINTS)
-        # Where both directories have the tag, the usual one is a stock callback's.
-        return _nearest(self._source, reply[max(reply, key=len)] if reply else {}, step, lambda own: own)
+        return _nearest(self._source, self._directories([split]), images.weight_tag(path), step, np.asarray)
 
-    def _call(self, method: Any, splits: list[str], tags: list[str] | None, **more: int) -> Any:
-        names = [
-            metadata.split_directory(s + side, self._suffix) for s in splits for side in ("", metadata.ASIDE)
-        ]
-        directories = [paths.join(self._parent, name) for name in names]
-        return self._source.call(method, images.PLUGIN, directories, tags, **more)
+    def _directories(self, splits: list[str]) -> list[str]:
+        names = (split + side for split in splits for side in ("", metadata.ASIDE))
+        return [paths.join(self._parent, metadata.split_directory(name, self._suffix)) for name in names]
 
 
 class StockPictures:
@@ -60,9 +56,7 @@ class StockPictures:
 
     def paths(self, splits: list[str]) -> set[str]:
         directories = list({origin.directory for origin, _ in self._origins.values()})
-        listing = self._source.call(
-            self._source.provider.list_blob_sequences, images.PLUGIN, directories, None
-        )
+        listing = self._source.call("list_blob_sequences", images.PLUGIN, directories)
         tags = {tag for found in listing.values() for tag in found}
         return {path for (path, split), (_, tag) in self._origins.items() if split in splits and tag in tags}
 
@@ -70,22 +64,20 @@ class StockPictures:
         if (path, split) not in self._origins:
             return None
         origin, tag = self._origins[path, split]
-        method = self._source.provider.read_blob_sequences
-        reply = self._source.call(method, images.PLUGIN, [origin.directory], [tag], downsample=ALL_POINTS)
-        tags: dict[str, Any] = next(iter(reply.values()), {})
-        return _nearest(
-            self._source, tags, step, lambda own: int(self._assembly.steps_of(origin, np.array([own]))[0])
-        )
+        placed = functools.partial(self._assembly.steps_of, origin)
+        return _nearest(self._source, [origin.directory], tag, step, placed)
 
 
 def _nearest(
-    source: StockProvider, tags: dict[str, Any], step: int, placed: Callable[[int], int]
+    source: StockProvider, directories: list[str], tag: str, step: int, placed: Callable[[Steps], Steps]
 ) -> StoredPicture | None:
-    points = [
-        (placed(p.step), p) for data in tags.values() for p in data if len(p.values) > images.FIRST_IMAGE
-    ]
+    reply = source.call("read_blob_sequences", images.PLUGIN, directories, [tag], downsample=ALL_POINTS)
+    # Where two directories have the tag, the usual one is a stock callback's.
+    tags = reply[max(reply, key=len)] if reply else {}
+    points = [point for data in tags.values() for point in data if len(point.values) > images.FIRST_IMAGE]
     if not points:
         return None
-    at, point = min(points, key=lambda pair: (pair[0] > step, abs(pair[0] - step)))
-    png = bytes(source.provider.read_blob(source.context, blob_key=point.values[images.FIRST_IMAGE].blob_key))
+    steps = placed(np.array([point.step for point in points])).tolist()
+    at, point = min(zip(steps, points, strict=True), key=lambda pair: (pair[0] > step, abs(pair[0] - step)))
+    png = source.blob(point.values[images.FIRST_IMAGE])
     return StoredPicture(at, png, images.limit_of(png))

@@ -21,19 +21,15 @@ class ProviderSource:
     ) -> None:
         """A damaged segment that `check` can reach is read from its files instead."""
         self._check = check or DamageCheck()
-        self._provider = data_provider
-        self._context = context
-        self._experiment = experiment
         self.stock = StockProvider(data_provider, context, experiment, self._check.damaged)
 
     def directories(self) -> list[str]:
-        runs = self._provider.list_runs(self._context, experiment_id=self._experiment)
-        return [_ours(run.run_name) for run in runs]
+        return list(map(_ours, self.stock.runs()))
 
     def tags(self, directory: str) -> dict[str, int]:
         if files := self._check.direct(directory):
             return files.tags(".")
-        listing = self.stock.call(self._provider.list_tensors, metadata.PLUGIN_NAME, [directory], None)
+        listing = self.stock.call("list_tensors", metadata.PLUGIN_NAME, [directory])
         return {
             tag: series.max_step
             for tags in listing.values()
@@ -47,9 +43,8 @@ class ProviderSource:
         # A tag comes whole or sampled, and a sample of one is its last record: often all that is new.
         lasts = self._read(directory, {tag: last for tag, last in after.items() if last >= 0}, 1)
         found = {tag: own for tag, own in lasts.items() if own and own[0][0] == after[tag] + 1}
-        return found | self._read(
-            directory, {tag: after[tag] for tag in after if tag not in found}, ALL_POINTS
-        )
+        rest = {tag: last for tag, last in after.items() if tag not in found}
+        return found | self._read(directory, rest, ALL_POINTS)
 
     def _read(
         self, directory: str, after: Mapping[str, int], most: int
@@ -57,9 +52,7 @@ class ProviderSource:
         wanted, found = list(after), {}
         for i in range(0, len(wanted), _TAGS_A_CALL):
             batch = wanted[i : i + _TAGS_A_CALL]
-            reply = self.stock.call(
-                self._provider.read_tensors, metadata.PLUGIN_NAME, [directory], batch, downsample=most
-            )
+            reply = self.stock.call("read_tensors", metadata.PLUGIN_NAME, [directory], batch, downsample=most)
             for tags in reply.values():
                 for tag, points in tags.items():
                     found[tag] = sorted((p.step, p.numpy.tobytes()) for p in points if p.step > after[tag])
@@ -78,7 +71,7 @@ class ProviderSource:
         return self._labels(metadata.TRIAL_TAG)
 
     def _labels(self, tag: str) -> dict[str, str]:
-        listing = self.stock.call(self._provider.list_tensors, metadata.PLUGIN_NAME, None, [tag])
+        listing = self.stock.call("list_tensors", metadata.PLUGIN_NAME, None, [tag])
         return {
             _ours(run): text
             for run, tags in listing.items()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Any
 
 from tb_layerview._core import messages
 from tb_layerview._core.errors import NoRunError
@@ -45,21 +44,7 @@ def read_runs(logdir: str | os.PathLike[str]) -> dict[str, Run]:
 def runs_below(logdir: str | os.PathLike[str], *, histograms: bool) -> dict[str, Run]:
     catalog = _catalog(_existing(logdir, "logdir"), histograms=histograms)
     places = catalog.places()
-    runs = _Runs({name: Run(catalog.log(name, places)) for name in places})
-    runs.former = {name: Run(catalog.log(name, places)) for name in catalog.former}
-    return runs
-
-
-class _Runs(dict[str, Run]):
-    """The directories of `add_scalars` are not listed, but can be asked for."""
-
-    former: dict[str, Run]
-
-    def __missing__(self, name: str) -> Run:
-        return self.former[name]
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return super().get(name) or self.former.get(name, default)
+    return {name: Run(catalog.log(name, places)) for name in places}
 
 
 def _catalog(root: Location, *, histograms: bool = True) -> Catalog:

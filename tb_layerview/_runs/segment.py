@@ -21,7 +21,7 @@ from tb_layerview._runs import sorted_rows
 from tb_layerview._runs.cache import Cache
 from tb_layerview._runs.growing import GrowingScalars
 from tb_layerview._runs.part import Part
-from tb_layerview._runs.shard_reader import ShardReader
+from tb_layerview._runs.shard_reader import Reading, ShardReader
 from tb_layerview._runs.sorted_rows import SortedRows
 from tb_layerview._runs.source import Source
 
@@ -38,7 +38,6 @@ class Segment:
         self._received: Counter[str] = Counter()
         self._faults: Counter[tuple[str, str]] = Counter()
         self._nbytes = 0
-        self._highest_series = -1
         self._part: Part | None = None
 
         self._start: int | None = None
@@ -85,13 +84,13 @@ class Segment:
             self._take(source, {tag: stale[tag] for tag in tags[start : start + _TAGS_AT_ONCE]})
         self._state = state
         self._sort_tables()
-        numbers = {key: number for number, key in self._series.items()}
+        reading = Reading(source, listing, {key: number for number, key in self._series.items()})
         self._part = Part(
-            functools.partial(self._shards.distributions, source, listing, numbers),
+            functools.partial(self._shards.distributions, reading),
             self._start,
             dict(self._config),
             tuple(self._nodes.values()),
-            (*self._marks, *damage, *self._losses(), *self._unknown_kinds()),
+            (*self._marks, *damage, *self._losses()),
             {key: (points,) for key, points in self._scalars.points().items()},
             {number: key for number, key in self._series.items() if key.kind in KINDS},
             nbytes=self._nbytes + sum(rows.nbytes for rows in self._rows),
@@ -105,7 +104,7 @@ class Segment:
             peaks=tuple(self._peaks),
             peak_scopes=dict(self._peak_scopes),
             aliases=dict(self._aliases),
-            percentiles=functools.partial(self._shards.percentiles, source, listing, numbers),
+            percentiles=functools.partial(self._shards.percentiles, reading),
         )
         return self._part
 
@@ -142,10 +141,8 @@ class Segment:
         self._nbytes += 24 * sum(map(len, found.values()))
 
     def _take_table(self, data: bytes) -> None:
-        table = statistics.decode(data)
-        self._tables.append(table)
-        self._highest_series = max(self._highest_series, int(table.series.max()))
-        self._unsorted += len(table)
+        self._tables.append(statistics.decode(data))
+        self._unsorted += len(self._tables[-1])
         if self._unsorted >= sorted_rows.MOST_ROWS:
             self._sort_tables()
 
@@ -172,7 +169,7 @@ class Segment:
             yield Note(f"Skipped {_records(count, stream)}: {cause}.")
         if lost := len(self._shards.lost):
             yield Note(f"Skipped {_records(lost, 'bins and quantiles')}: damaged, or of a later release.")
-        if self._highest_series >= len(self._series):
+        if any(rows.series[-1] >= len(self._series) for rows in self._rows):
             yield Note("Some histograms are left out, since the records that name them were lost.")
         expected: dict[str, int] = {}
         for tag, last in self._read.items():
@@ -185,8 +182,6 @@ class Segment:
                     f"The log lacks {_records(count - self._received[stream], stream)}: a file was damaged "
                     f"or deleted, or --samples_per_plugin limits {metadata.PLUGIN_NAME}."
                 )
-
-    def _unknown_kinds(self) -> Iterable[Note]:
         for kind in sorted({key.kind for key in self._series.values()}.difference(KINDS)):
             yield Note(
                 f"Skipped the histograms of {kind!r}, a kind that this release does not know; "

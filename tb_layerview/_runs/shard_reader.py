@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,16 +18,22 @@ from tb_layerview._runs.cache import Cache
 from tb_layerview._runs.source import Source
 
 
-@dataclass(frozen=True, eq=False)
-class _Page:
+class Reading(NamedTuple):
+    """One state of a segment. `listing` is as `Source.tags` gives it; `numbers` are those of its series."""
+
+    source: Source
+    listing: Mapping[str, int]
+    numbers: Mapping[SeriesKey, int]
+
+
+class _Page(NamedTuple):
     """The records of one tag, by table, up to the one numbered `last`."""
 
     last: int
     records: dict[int, bytes]
 
 
-@dataclass(frozen=True, eq=False)
-class _Percentiles:
+class _Percentiles(NamedTuple):
     """Of one series, for each of `tables`. `grounds` are the percentiles and the stream's last record."""
 
     grounds: object
@@ -37,8 +42,6 @@ class _Percentiles:
 
 
 class ShardReader:
-    """`listing` is as `Source.tags` gives it, and `numbers` has the number of each series."""
-
     def __init__(self, directory: str, cache: Cache[Any]) -> None:
         self._directory = directory
         self._cache = cache
@@ -48,12 +51,9 @@ class ShardReader:
         self._waiting: dict[int, _Percentiles] = {}
 
     def distributions(
-        self,
-        source: Source,
-        listing: Mapping[str, int],
-        numbers: Mapping[SeriesKey, int],
-        rows: Mapping[SeriesKey, Table],
+        self, reading: Reading, rows: Mapping[SeriesKey, Table]
     ) -> dict[SeriesKey, list[Distribution | None]]:
+        source, listing, numbers = reading
         by_stream = self._records(source, listing, {metadata.shard_stream(numbers[key]) for key in rows})
         result: dict[SeriesKey, list[Distribution | None]] = {}
         for key, table in rows.items():
@@ -67,24 +67,16 @@ class ShardReader:
         return result
 
     def percentiles(
-        self,
-        source: Source,
-        listing: Mapping[str, int],
-        numbers: Mapping[SeriesKey, int],
-        key: SeriesKey,
-        rows: Table,
-        percentiles: tuple[int, ...],
+        self, reading: Reading, key: SeriesKey, rows: Table, percentiles: tuple[int, ...]
     ) -> NDArray[np.float64]:
         """They are worked out for all series of the stream, and each waits until it is asked for."""
+        source, listing, numbers = reading
         stream = metadata.shard_stream(numbers[key])
         tags = {tag: last for tag, last in listing.items() if metadata.stream_of(tag) == stream}
         grounds = percentiles, max(tags.values(), default=-1)
         found = self._waiting.pop(numbers[key], None)
         if found is None or found.grounds != grounds:
-            records = (
-                record for tag in tags for record in source.read(self._directory, {tag: -1}).get(tag, ())
-            )
-            tables, values = _by_table(self._decoded(records), np.array(percentiles) / 100)
+            tables, values = _by_table(self._decoded(source, tags), np.array(percentiles) / 100)
             each = {
                 number: _Percentiles(grounds, tables, values[:, number % metadata.SHARD_SIZE].copy())
                 for number in numbers.values()
@@ -123,10 +115,11 @@ class ShardReader:
             by_stream[metadata.stream_of(tag)].update(page.records)
         return by_stream
 
-    def _decoded(self, records: Iterable[tuple[int, bytes]]) -> Iterator[shards.Shard]:
-        for _, data in records:
-            with self._decoding(data):
-                yield shards.decode(data)
+    def _decoded(self, source: Source, tags: Iterable[str]) -> Iterator[shards.Shard]:
+        for tag in tags:
+            for _, data in source.read(self._directory, {tag: -1}).get(tag, ()):
+                with self._decoding(data):
+                    yield shards.decode(data)
 
     @contextlib.contextmanager
     def _decoding(self, record: bytes) -> Iterator[None]:

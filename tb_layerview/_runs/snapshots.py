@@ -15,7 +15,7 @@ from tb_layerview._core.limits import MAX_STEP
 from tb_layerview._core.series import SeriesKey
 from tb_layerview._core.table import COLUMNS, Deferred, Table
 from tb_layerview._runs import sorted_rows
-from tb_layerview._runs.inventory import Inventory, Numbering, inventory_of, numbering_of
+from tb_layerview._runs.inventory import Inventory, Numbering, shared_inventory, shared_numbering
 from tb_layerview._runs.part import Part
 from tb_layerview._runs.sorted_rows import SortedRows
 
@@ -34,22 +34,59 @@ class _Stretch(NamedTuple):
     """The last step at which it is current."""
 
 
+class Extent(NamedTuple):
+    """How much of one part had been read, so that what was worked out from it can be extended."""
+
+    lineage: object
+    """None where the part may change other than at its end."""
+    cut: int
+    snapshots: int
+    peaks: int
+    peak_scopes: int
+
+
 class Snapshots:
-    def __init__(self, parts: Sequence[Part], cuts: Sequence[int], *, apart: bool) -> None:
-        """With `apart`, a row does not replace that of an earlier part at its step."""
-        self._parts, self._cuts, self._apart = parts, cuts, apart
+    def __init__(self, parts: Sequence[Part], *, superseded: bool = False) -> None:
+        """With `superseded`, the rows that resumes have replaced are kept beside their replacements."""
+        self.parts, self._superseded = tuple(parts), superseded
+        starts = [MAX_STEP if part.start is None else part.start for part in self.parts[1:]]
+        self._cuts = list(itertools.accumulate([MAX_STEP, *starts[::-1]], min))[::-1]
+        self._lasts = [MAX_STEP] * len(self.parts) if superseded else self._cuts
+        """The last step of each part that is kept; `_cuts` has the last at which it is current."""
+
+    @cached_property
+    def extent(self) -> tuple[Extent, ...]:
+        """It keeps none of the run's data alive."""
+        return tuple(map(_extent, self.parts, self._cuts))
+
+    def first_change(self, earlier: Sequence[Extent]) -> int | None:
+        """The step before which snapshots and peaks are as at an earlier `extent`. None if all are."""
+        if len(earlier) > len(self.extent):
+            return -MAX_STEP
+        found = []
+        for index, (new, part) in enumerate(zip(self.extent, self.parts, strict=True)):
+            old = earlier[index] if index < len(earlier) else new._replace(snapshots=0, peaks=0)
+            has_other_scopes = old.peaks and old.peak_scopes != new.peak_scopes
+            if old.lineage is None or old.lineage is not new.lineage or has_other_scopes:
+                return -MAX_STEP
+            if old.cut != new.cut:
+                found.append(min(old.cut, new.cut) + 1)
+            if old.snapshots < new.snapshots:
+                found.append(int(np.concatenate([rows.steps for rows in part.rows])[old.snapshots :].min()))
+            found += [int(peaks.steps.min()) for peaks in part.peaks[old.peaks :]]
+        return min(found, default=None)
 
     @cached_property
     def _stretches(self) -> list[_Stretch]:
         return [
             _Stretch(rows, index, cut)
-            for index, (part, cut) in enumerate(zip(self._parts, self._cuts, strict=False))
+            for index, (part, cut) in enumerate(zip(self.parts, self._lasts, strict=False))
             for rows in _sorted_rows(part)
         ]
 
     @cached_property
     def _numbering(self) -> Numbering:
-        return numbering_of(self._parts)
+        return shared_numbering(tuple(tuple(part.series.items()) for part in self.parts))
 
     @cached_property
     def inventory(self) -> Inventory:
@@ -64,15 +101,16 @@ class Snapshots:
         known = numbering.of_weights & (sizes[:-1] >= 0) & (sizes[:-1] < 2**63)
         elements = np.where(known, sizes[:-1], -1).astype(np.int64)[recorded[:-1]]
         keys = tuple(itertools.compress(numbering.keys, recorded.tolist()))
-        return inventory_of(self._parts, keys, elements.tolist())
+        return shared_inventory(tuple(part.nodes for part in self.parts), keys, tuple(elements.tolist()))
 
     @cached_property
-    def steps(self) -> NDArray[np.int64]:
-        """Those with a snapshot, rising."""
+    def snapshot_steps(self) -> NDArray[np.int64]:
+        """Rising, each once."""
         own = (s.rows.steps[s.rows.steps <= s.cut] for s in self._stretches)
         return np.unique(np.concatenate([np.empty(0, np.int64), *own]))
 
-    def with_positive(self, column: str) -> set[SeriesKey]:
+    def keys_with(self, column: str) -> set[SeriesKey]:
+        """The series with a value above zero in a column such as "nonfinite"."""
         keys = self._numbering.keys
         numbers = (self._numbering.of(s.part, s.rows.with_positive(column)).tolist() for s in self._stretches)
         found = [keys[number] for number in set(itertools.chain(*numbers)) if number < len(keys)]
@@ -80,7 +118,7 @@ class Snapshots:
         return {key for key in found if (self.rows(key)[column] > 0).any()}
 
     def rows(self, key: SeriesKey) -> Table:
-        """In step order."""
+        """In step order; none for an unknown key."""
         numbers = [own.get(key, -1) for own in self._numbering.own]
         picks = [(s, span) for s in self._stretches if (span := s.rows.spans.get(numbers[s.part]))]
         whole = _table(picks, np.broadcast_to(np.int64(0), sum(span.stop - span.start for _, span in picks)))
@@ -88,7 +126,12 @@ class Snapshots:
             return whole
         return self._standing(whole)
 
-    def gather(self, keys: Sequence[SeriesKey], window: Window) -> Table:
+    def superseded_rows(self, key: SeriesKey) -> Table:
+        """The rows that resumes have replaced."""
+        rows = Snapshots(self.parts, superseded=True).rows(key)
+        return rows.select(rows.steps > np.array(self._cuts)[rows.origins >> PART_SHIFT])
+
+    def gather(self, keys: Sequence[SeriesKey], window: Window = EVERY_STEP) -> Table:
         """The rows of many series, by series and then by step. Their `series` are places among `keys`."""
         picks, owners = [], [np.empty(0, np.int64)]
         for stretch, places in zip(self._stretches, self._places(keys), strict=True):
@@ -111,7 +154,7 @@ class Snapshots:
 
     def _standing(self, rows: Table) -> Table:
         parts = rows.origins >> PART_SHIFT
-        order = np.flatnonzero(rows.steps <= np.array(self._cuts)[parts])
+        order = np.flatnonzero(rows.steps <= np.array(self._lasts)[parts])
         # Narrow integers are sorted by counting, and steps are nearly always in order already.
         series = rows.series[order].astype(np.min_scalar_type(rows.series.max(initial=0)))
         order = order[series.argsort(kind="stable")]
@@ -120,7 +163,7 @@ class Snapshots:
             order = order[np.lexsort([rows.steps[order], rows.series[order]])]
         # Of two snapshots of one series at one step, the later stands.
         replaced = same & (np.diff(rows.steps[order]) == 0)
-        if self._apart:
+        if self._superseded:
             replaced &= np.diff(parts[order]) == 0
         return rows.select(np.delete(order, np.flatnonzero(replaced)))
 
@@ -147,6 +190,13 @@ def _table(picks: Sequence[tuple[_Stretch, Any]], series: NDArray[np.int64]) -> 
         np.concatenate([s.rows.origins[own] + (s.part << PART_SHIFT) for s, own in entries]),
         Deferred([name for name in COLUMNS if any(name in s.rows.columns for s, _ in picks)], column),
     )
+
+
+def _extent(part: Part, cut: int) -> Extent:
+    # Rows that have come before their manifest get their names later.
+    is_named = all(rows.series[-1] < len(part.series) for rows in part.rows)
+    snapshots = sum(len(rows.steps) for rows in part.rows)
+    return Extent(part.lineage if is_named else None, cut, snapshots, len(part.peaks), len(part.peak_scopes))
 
 
 def _sorted_rows(part: Part) -> tuple[SortedRows, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -32,6 +32,7 @@ class SortedRows:
     origins: NDArray[np.int64]
     columns: Mapping[str, NDArray[Any]]
     """As integers or as float32, where that is exact."""
+    _positive: dict[str, NDArray[np.int64]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -62,10 +63,6 @@ class SortedRows:
             self._ends[cut] = np.maximum.reduceat(current, self.bounds[:-1])
         ends = self._ends[cut]
         return self.series[ends >= 0], self.columns["size"][ends[ends >= 0]]
-
-    @cached_property
-    def _positive(self) -> dict[str, NDArray[np.int64]]:
-        return {}
 
     def with_positive(self, column: str) -> NDArray[np.int64]:
         """The series that have a value above zero there."""

@@ -2,11 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from tb_layerview._core.marks import Note
-from tb_layerview._runs.stock.source import StockSource
+from tb_layerview._events.stock import Point
+
+
+class StockSource(Protocol):
+    """The stock summaries of a logdir. `plugin` is `SCALARS` or `HISTOGRAMS`."""
+
+    ordered: bool
+    """Whether `tags` lists them in the order in which they were first written."""
+
+    def sole_scalars(self, directories: Sequence[str]) -> dict[str, str]:
+        """The tag of each of these directories that holds a single scalar."""
+
+    def foreign(self, directories: Sequence[str]) -> list[str]:
+        """Those that may hold another writer's log, as far as can be told without reading them."""
+
+    def loaded(self, segments: Sequence[str]) -> bool:
+        """Whether these segments have been loaded, so that their claims are known."""
+
+    def tags(self, directory: str, plugin: str) -> dict[str, Hashable]:
+        """Each tag, with something that changes whenever its points do."""
+
+    def read(self, directory: str, plugin: str, tags: Sequence[str]) -> Iterator[tuple[str, list[Point]]]:
+        """Each tag's points, in the order written."""
+
+    def keras_model(self, directory: str) -> bytes | None:
+        """The JSON that the stock Keras callback writes for the Graphs tab."""
+
+    def notes(self, directory: str) -> list[Note]:
+        """Why points may be missing."""
 
 
 class Source(Protocol):

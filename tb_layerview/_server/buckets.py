@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+Columns = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,3 +65,20 @@ def _between(first: int, cuts: NDArray[np.intp], end: int) -> Buckets:
 def _cuts(steps: NDArray[np.int64], width: int) -> NDArray[np.intp]:
     ends = np.arange(-(-int(steps[0]) // width) * width, int(steps[-1]), width)
     return steps.searchsorted(ends, "right")
+
+
+def reduce(steps: NDArray[np.int64], values: NDArray[np.float64], cut: Buckets) -> Columns:
+    """For each bucket its steps, its counts, and the mean and extremes of its finite values."""
+    steps, values, starts, sizes = steps[cut.span], values[cut.span], cut.starts, cut.sizes
+    finite = np.isfinite(values)
+    known = np.add.reduceat(finite, starts, dtype=np.int64)
+    with np.errstate(all="ignore"):
+        mean = np.add.reduceat(np.where(finite, values, 0), starts) / known
+    columns: Columns = {"first": steps[starts], "last": steps[cut.lasts], "mean": mean}
+    values = np.where(finite, values, np.nan)
+    for name, choose in (("min", np.fmin), ("max", np.fmax)):
+        columns[name] = extremes = choose.reduceat(values, starts)
+        hits = np.append(np.flatnonzero(values == np.repeat(extremes, sizes)), len(values))
+        columns[f"{name}_step"] = steps[np.minimum(hits[hits.searchsorted(starts)], cut.lasts)]
+    # Counts take half the room, which keeps a full batch of answers under a megabyte.
+    return {**columns, "count": sizes.astype(np.float32), "nonfinite": (sizes - known).astype(np.float32)}

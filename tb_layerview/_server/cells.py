@@ -19,10 +19,9 @@ from tb_layerview._core.peaks import ABSENT
 from tb_layerview._core.series import SeriesKey
 from tb_layerview._runs import derived
 from tb_layerview._runs.cache import Cache
-from tb_layerview._runs.extents import Extent
 from tb_layerview._runs.inventory import Inventory
 from tb_layerview._runs.log import RunLog
-from tb_layerview._runs.snapshots import Window
+from tb_layerview._runs.snapshots import Extent, Window
 from tb_layerview._server.outline import structure
 
 CACHE_BYTES = 64 * 2**20

@@ -12,7 +12,7 @@ from tb_layerview._core.kinds import TABLE
 from tb_layerview._core.marks import Spike
 from tb_layerview._health.finding import Finding
 from tb_layerview._runs.log import RunLog
-from tb_layerview._server import cells, findings, unusual
+from tb_layerview._server import cells, unusual, verdicts
 from tb_layerview._server.outline import has_peaks
 
 Question = tuple[str, dict[str, Any]]
@@ -25,7 +25,7 @@ _OVERVIEW_CELLS = 100_000
 
 def layers_of(log: RunLog) -> list[str]:
     """Those that get a section: what findings name, and then the most unusual."""
-    causes = findings.verdicts.now(log)
+    causes = verdicts.findings.now(log)
     odd = [oddity.path for oddity in unusual.verdicts.now(log)[:_UNUSUAL_LAYERS]]
     named = _named(log, causes)
     echoed = _named(log, [echo for cause in causes for echo in cause.echoes])
@@ -33,7 +33,7 @@ def layers_of(log: RunLog) -> list[str]:
 
 
 def questions(log: RunLog, layers: Sequence[str]) -> Iterator[Question]:
-    causes = findings.verdicts.now(log)
+    causes = verdicts.findings.now(log)
     for route in ("progress", "layout", "marks", "findings", "unusual", "results", "clock"):
         yield route, {}
     yield from _metrics(log)

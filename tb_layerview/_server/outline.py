@@ -9,32 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from tb_layerview._core import paths
+from tb_layerview._core import marks, paths
 from tb_layerview._core.blocks import Structure, structure_of
-from tb_layerview._core.kinds import ACTIVATIONS, TABLE
-from tb_layerview._core.marks import (
-    Cost,
-    EpochEnd,
-    EpochStart,
-    Gap,
-    Label,
-    Mark,
-    Missing,
-    NonFinite,
-    Skipped,
-    Spike,
-    describe_non_finite,
-)
+from tb_layerview._core.kinds import ACTIVATIONS, TABLE, WEIGHTS
 from tb_layerview._core.scalar_roles import main_losses
 from tb_layerview._runs.cache import Cache
 from tb_layerview._runs.inventory import Inventory
 from tb_layerview._runs.log import RunLog
 from tb_layerview._server import chains
 from tb_layerview._server.frames import Frame, known_fields, plain
-from tb_layerview._server.pictures import pictured
 from tb_layerview._server.query import Query
 
-_SHOWN = (EpochStart, EpochEnd, Gap, Label, Missing, NonFinite, Skipped, Spike)
+_ON_AXIS = (marks.EpochStart, marks.EpochEnd, marks.Gap, marks.NonFinite, marks.Skipped, marks.Spike)
+_SHOWN = (*_ON_AXIS, marks.Label, marks.Missing)
 
 _layouts: Cache[tuple[object, Frame]] = Cache(8)
 
@@ -63,7 +50,7 @@ def progress(query: Query) -> Frame:
             "furthest": max([log.last_step, *(int(piece.steps[-1]) for piece in replaced)]),
             "last_snapshot": log.snapshot_steps.max(initial=0),
             "resumes": log.resumes,
-            "cost": next(reversed(log.marks_of(Cost)), None),
+            "cost": next(reversed(log.marks_of(marks.Cost)), None),
         }
     )
 
@@ -71,8 +58,10 @@ def progress(query: Query) -> Frame:
 def layout(query: Query) -> Frame:
     """It is large and seldom changes, so it is made again only where something that it rests on has."""
     log = query.log
+    splits = list({key.split for key in log.series_keys if key.kind == WEIGHTS})
+    pictures = query.catalog.pictures(log.name) if query.catalog and splits else None
     flags = {
-        "pictured": pictured(query),
+        "pictured": pictures.paths(splits) if pictures else set(),
         "judged": {key.path for key in log.keys_with("units") if key.kind == ACTIVATIONS},
         "peaked": {path for part in log.parts for path in part.peak_scopes.values()},
     }
@@ -128,7 +117,7 @@ def _blocks(log: RunLog) -> dict[str, Any]:
     }
 
 
-def marks(query: Query) -> Frame:
+def shown_marks(query: Query) -> Frame:
     log = query.log
     shown = [_brief(mark) for mark in log.marks if isinstance(mark, _SHOWN)]
     return Frame({"notes": [known_fields(note) for note in log.notes]}, {"marks": shown})
@@ -137,7 +126,7 @@ def marks(query: Query) -> Frame:
 def spike(query: Query) -> Frame:
     """The steps around the spike at `step`. A norm that is not finite is infinity, as in the overview."""
     step = query.integer("step")
-    found = next((mark for mark in query.log.marks_of(Spike) if mark.step == step), None)
+    found = next((mark for mark in query.log.marks_of(marks.Spike) if mark.step == step), None)
     if found is None or not found.steps:
         return Frame()
     steps = np.array(found.steps)
@@ -147,10 +136,10 @@ def spike(query: Query) -> Frame:
     return Frame({"paths": found.paths}, columns)
 
 
-def _brief(mark: Mark) -> dict[str, Any]:
+def _brief(mark: marks.Mark) -> dict[str, Any]:
     fields = {**known_fields(mark), "type": type(mark).__name__}
-    if isinstance(mark, Spike):
+    if isinstance(mark, marks.Spike):
         fields["layers"] = len(mark.paths)
-    if isinstance(mark, NonFinite):
-        fields["text"] = describe_non_finite(mark)
+    if isinstance(mark, marks.NonFinite):
+        fields["text"] = marks.describe_non_finite(mark)
     return {name: value for name, value in fields.items() if not isinstance(value, tuple)}

@@ -10,6 +10,7 @@ from tb_layerview._core.errors import unknown_name
 from tb_layerview._core.kinds import KINDS
 from tb_layerview._core.series import VIEWS, ScalarKey
 from tb_layerview._runs.run import Histograms, Run
+from tb_layerview._server import verdicts
 from tb_layerview._server.frames import only
 from tb_layerview._server.query import Query, RequestError
 
@@ -23,7 +24,13 @@ _HISTOGRAMS = ("steps", "count", "zeros", "nonfinite", "min", "max", "mean", "st
 
 
 def runs(query: Query) -> list[str]:
-    return query.catalog.names()
+    return list(query.catalog.places()) if query.catalog else []
+
+
+def findings(query: Query) -> dict[str, Any]:
+    """What `diagnose` gives."""
+    found = verdicts.findings.now(query.log)
+    return {"run": query.log.name, "findings": [only(each, verdicts.FINDING_FIELDS) for each in found]}
 
 
 def layers(query: Query) -> dict[str, Any]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from tb_layerview._core.errors import ArgumentError
 from tb_layerview._core.limits import MAX_STEP
 from tb_layerview._core.series import check_choice
+from tb_layerview._runs.catalog import Catalog
 from tb_layerview._runs.log import RunLog
-from tb_layerview._runs.pictures import Pictures, StockPictures
 
 MAX_QUERY_BYTES = 32 * 2**10
 MAX_BATCH = 32
@@ -25,18 +25,11 @@ class RequestError(ArgumentError):
         self.status = status
 
 
-class Runs(Protocol):
-    """What the routes need of a `Catalog`."""
-
-    def names(self) -> list[str]: ...
-
-    def pictures(self, name: str) -> Pictures | StockPictures | None: ...
-
-
 @dataclass(frozen=True)
 class Query:
     given: Mapping[str, Any]
-    catalog: Runs
+    catalog: Catalog | None
+    """None for a saved page, which has its runs at hand."""
     log_named: Callable[[str], RunLog]
 
     @property

@@ -21,45 +21,33 @@ from tb_layerview._runs.damage import DamageCheck
 from tb_layerview._runs.layout import Place
 from tb_layerview._runs.log import RunLog
 from tb_layerview._runs.provider_source import ProviderSource
-from tb_layerview._server import (
-    assets,
-    cells,
-    chains,
-    curves,
-    findings,
-    frames,
-    outline,
-    overview,
-    pictures,
-    public,
-    results,
-    tensors,
-    unusual,
-)
-from tb_layerview._server.frames import Frame
+from tb_layerview._server import assets, cells, chains, curves, outline, public, tensors, unusual, verdicts
+from tb_layerview._server.frames import Frame, difference, pack, plain
+from tb_layerview._server.overview import overview
 from tb_layerview._server.query import MAX_QUERY_BYTES, Query, RequestError, batch_of
+from tb_layerview._server.results import results
 
 PUBLIC: dict[str, Callable[[Query], object]] = {
     "runs": public.runs,
     "layers": public.layers,
     "histograms": public.histograms,
     "scalars": public.scalars,
-    "findings": findings.causes,
+    "findings": public.findings,
 }
 """Supported for good. Each returns what `frames.plain` can turn into JSON."""
 
 TAB: dict[str, Callable[[Query], Frame]] = {
     "progress": outline.progress,
     "layout": outline.layout,
-    "marks": outline.marks,
+    "marks": outline.shown_marks,
     "spike": outline.spike,
-    "findings": findings.with_echoes,
+    "findings": lambda query: verdicts.findings.lately(query.log),
     "scalars": curves.scalars,
     "pass": curves.batches,
     "clock": curves.clock,
-    "results": results.results,
-    "overview": overview.overview,
-    "unusual": unusual.unusual,
+    "results": results,
+    "overview": overview,
+    "unusual": lambda query: unusual.verdicts.lately(query.log),
     "bands": tensors.bands,
     "ridges": tensors.ridges,
     "histogram": tensors.histogram,
@@ -67,12 +55,12 @@ TAB: dict[str, Callable[[Query], Frame]] = {
     "trace": chains.trace,
     "density": chains.density,
     "convergence": chains.convergence,
-    "picture": pictures.picture,
+    "picture": tensors.picture,
 }
 """Below `_tab/`, for `ask` and `Plot.read` in static/. Batching and sending only what is new come free."""
 
 _SLOW = {*PUBLIC, "_tab/findings", "_tab/unusual"}
-_UNSHARED = (outline.layout, findings.with_echoes, unusual.unusual, pictures.picture)
+_UNSHARED = [TAB[name] for name in ("layout", "findings", "unusual", "picture")]
 """These rest on more than one state of one run."""
 _RECENT_SECONDS = 2.5
 """The tab polls `progress`. For a little longer than a poll, its other questions get what that found."""
@@ -142,7 +130,7 @@ class Routes:
         if folder == "_tab" and name in TAB:
             queries = [Query(given, catalog, log_named) for given in batch_of(request.args.get("q"))]
             answers = [answer(TAB[name], query) for query in queries]
-            return _reply(request, frames.pack(answers), "application/octet-stream")
+            return _reply(request, pack(answers), "application/octet-stream")
         if route not in PUBLIC:
             raise unknown_name("route", route, PUBLIC)
         return _json(request, PUBLIC[route](Query(request.args.to_dict(), catalog, log_named)))
@@ -169,7 +157,7 @@ class Routes:
 
 def answer(route: Callable[[Query], Frame], query: Query) -> dict[str, Any]:
     try:
-        return frames.difference(_shared(route, query), query.text("have", ""))
+        return difference(_shared(route, query), query.text("have", ""))
     except LayerViewError as error:
         return {"error": str(error)}
 
@@ -187,7 +175,7 @@ def _shared(route: Callable[[Query], Frame], query: Query) -> Frame:
 
 
 def _json(request: Request, value: object, status: int = 200) -> Response:
-    return _reply(request, json.dumps(frames.plain(value)).encode(), "application/json", status)
+    return _reply(request, json.dumps(plain(value)).encode(), "application/json", status)
 
 
 def _reply(request: Request, body: bytes, media_type: str, status: int = 200) -> Response:

@@ -34,22 +34,12 @@ _PAGE = """<!doctype html>
 """
 
 
-class _Runs(dict[str, RunLog]):
-    def names(self) -> list[str]:
-        return list(self)
-
-    def pictures(self, name: str) -> None:
-        """Only a running TensorBoard reads them."""
-
-
 def page(logs: Mapping[str, RunLog], labels: Mapping[str, str]) -> str:
     first = run_labels.first_shown(logs) or ""
     return _PAGE.format(
         policy=_POLICY,
         title=html.escape(f"{labels[first] if len(logs) == 1 else f'{len(logs)} runs'} · Layers"),
-        modules=json.dumps(
-            {"imports": {f"static/{name}": _address(name) for name in sorted(assets.names())}}
-        ),
+        modules=json.dumps({"imports": {f"static/{name}": _address(name) for name in assets.FILES}}),
         answers=base64.b64encode(zlib.compress(_answers(logs, labels, first), 9)).decode(),
     )
 
@@ -60,11 +50,10 @@ def _answers(logs: Mapping[str, RunLog], labels: Mapping[str, str], first: str) 
     packed: list[Mapping[str, object]] = [
         {"labels": list(labels.items()), "first": first, "layers": list(layers.items())}
     ]
-    runs = _Runs(logs)
     for name, log in logs.items():
         for route, given in excerpt.questions(log, layers[name]):
             question = {"run": name, **given}
-            found = answer(TAB[route], Query(question, runs, runs.__getitem__))
+            found = answer(TAB[route], Query(question, None, logs.__getitem__))
             packed.append({"route": route, "question": question, **found})
     return frames.pack(packed)
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import base64
+
 import numpy as np
 from numpy.typing import NDArray
 
 from tb_layerview._core.distribution import NO_BINS, Bins, Distribution
 from tb_layerview._core.histogram import interpolate
 from tb_layerview._core.kinds import KINDS
+from tb_layerview._core.limits import MAX_STEP
 from tb_layerview._core.series import SeriesKey
 from tb_layerview._core.table import COLUMNS, Table
 from tb_layerview._runs.cache import Cache
@@ -146,3 +149,12 @@ def _frame(rows: Table, estimated: bool, columns: dict[str, Column]) -> Frame:
     return Frame(
         {"estimated": estimated}, {"steps": rows.steps, **{name: rows[name] for name in COLUMNS}, **columns}
     )
+
+
+def picture(query: Query) -> Frame:
+    pictures = query.catalog.pictures(query.log.name) if query.catalog else None
+    where = query.text("path"), query.text("split", "train"), query.integer("step", MAX_STEP)
+    found = pictures.nearest(*where) if pictures else None
+    if found is None:
+        return Frame()
+    return Frame({"step": found.step, "limit": found.limit, "png": base64.b64encode(found.png).decode()})

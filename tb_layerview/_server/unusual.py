@@ -18,7 +18,6 @@ from tb_layerview._runs.log import RunLog
 from tb_layerview._server.cells import PEAK, TRUE_INFINITY, Cells, cells_of
 from tb_layerview._server.frames import Frame
 from tb_layerview._server.outline import has_peaks, structure
-from tb_layerview._server.query import Query
 from tb_layerview._server.verdicts import Verdicts
 
 _LEAST_PEERS = 3
@@ -48,12 +47,8 @@ class Oddity:
     sudden: bool = False
 
 
-def unusual(query: Query) -> Frame:
-    """The oddest thing about each layer that has peers, oddest first."""
-    return verdicts.lately(query.log)
-
-
 def oddities(log: RunLog) -> list[Oddity]:
+    """The oddest thing about each layer that has peers, oddest first."""
     # From cause to effect: a changed weight changes gradients all over its block.
     statistics = ("weight_rms", "update_ratio", PEAK if has_peaks(log) else "gradient_rms", "activation_std")
     families, found = list(_peers(log)), []

@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from tb_layerview._core.marks import NonFinite, Spike
+from tb_layerview._health.diagnosis import findings_of
+from tb_layerview._health.finding import Finding
 from tb_layerview._runs.cache import Cache
 from tb_layerview._runs.log import RunLog
-from tb_layerview._server.frames import Frame
+from tb_layerview._server.frames import Frame, only
 
 T = TypeVar("T")
 
@@ -22,6 +24,7 @@ _REST = 250
 _GROWTH = 1.25
 """But only until the run is so many times as long, as while its log is loading."""
 _MOST_RUNS = 1024
+FINDING_FIELDS = ("rule", "severity", "path", "step", "message", "details")
 
 
 @dataclass(frozen=True)
@@ -55,9 +58,7 @@ class Verdicts(Generic[T]):
     def _of(self, log: RunLog, *, may_rest: bool) -> _Verdict[T]:
         with self._lock:
             known = self._known.get(log.name)
-            if known and known.log() is log:
-                return known
-            if known and may_rest and _rests(known, log):
+            if known and (known.log() is log or (may_rest and _rests(known, log))):
                 return known
             began = time.thread_time()
             value = self._judge(log)
@@ -78,3 +79,14 @@ def _events(log: RunLog) -> tuple[object, ...]:
     """What ends a rest at once: a resume, the end, a NaN, a spike and a new series."""
     marks = (len(log.marks_of(NonFinite)), len(log.marks_of(Spike)))
     return *(part.lineage for part in log.parts), log.closed, *marks, len(log.series_keys)
+
+
+def _with_echoes(found: list[Finding], as_of: int | None) -> Frame:
+    shown = [
+        {**only(finding, FINDING_FIELDS), "echoes": [only(echo, FINDING_FIELDS) for echo in finding.echoes]}
+        for finding in found
+    ]
+    return Frame({"findings": shown, "as_of": as_of})
+
+
+findings = Verdicts(findings_of, _with_echoes)

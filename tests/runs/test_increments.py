@@ -16,7 +16,7 @@ from tb_layerview._runs.catalog import Catalog
 from tb_layerview._runs.file_source import FileSource
 from tb_layerview._runs.growing import GrowingScalars
 from tb_layerview._runs.log import RunLog
-from tb_layerview._server import cells, curves, long_curves, reduction
+from tb_layerview._server import buckets, cells, curves
 from tb_layerview._server.query import Query
 
 
@@ -149,7 +149,7 @@ def test_a_grown_run_shares_its_old_data_and_says_where_the_new_begins(tmp_path)
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_followed_curve_is_the_curve_reduced_afresh(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(long_curves, "_LATE_BUCKETS", 2)
+    monkeypatch.setattr(curves, "_LATE_BUCKETS", 2)
     rng, step, kept = np.random.default_rng(seed), 0, 0
     catalog = Catalog(FileSource(locate(tmp_path)))
     for segment in range(3):
@@ -169,18 +169,18 @@ def test_a_followed_curve_is_the_curve_reduced_afresh(tmp_path, monkeypatch, see
                 frame, points = curves.scalars(Query(asked, catalog, catalog.log)), log.scalars(key)
                 expected = curves.reduce(points.steps, points.values, (0, step), 16)
                 lasts = points.steps.searchsorted(expected["last"], "right") - 1
-                expected["smooth"] = reduction.smoothed(points.values, 0.9)[lasts]
+                expected["smooth"] = curves.smoothed(points.values, 0.9)[lasts]
                 assert frame.columns.keys() == expected.keys()
                 assert frame.meta["repeated"] == (len(set(points.steps)) < len(points))
                 for name, column in expected.items():
                     np.testing.assert_allclose(frame.columns[name], column, rtol=1e-12)
-                kept += long_curves.whole(log, key, (0, step), 16, 90) is not None
+                kept += curves.long_curve(log, key, (0, step), 16, 90) is not None
     assert kept > 18
 
 
 def test_a_refresh_reduces_only_the_end_of_a_long_curve(tmp_path, monkeypatch):
-    reduce, lengths = reduction.reduce, []
-    monkeypatch.setattr(reduction, "reduce", lambda *given: lengths.append(len(given[0])) or reduce(*given))
+    reduce, lengths = buckets.reduce, []
+    monkeypatch.setattr(buckets, "reduce", lambda *given: lengths.append(len(given[0])) or reduce(*given))
     catalog = Catalog(FileSource(locate(tmp_path)))
     for first, last in ((0, 5000), (5000, 5010)):
         lengths.clear()

@@ -10,7 +10,7 @@ from tb_layerview._core.series import ScalarKey, Series
 from tb_layerview._core.tree import Node
 from tb_layerview._runs.log import RunLog
 from tb_layerview._runs.part import Part
-from tb_layerview._server import overview, reduction, results, unusual
+from tb_layerview._server import curves, overview, results, unusual
 from tb_layerview._server.query import Query
 
 LAYERS = [f"layers/{block}/{role}" for block in range(8) for role in ("query", "value")]
@@ -114,4 +114,4 @@ def test_smoothing_matches_a_loop_and_passes_over_nan(weight):
         if np.isfinite(value):
             total, count = total * weight + value, count * weight + 1
         expected.append(total / count if np.isfinite(value) else np.nan)
-    np.testing.assert_allclose(reduction.smoothed(values, weight), expected, rtol=1e-9, atol=1e-12)
+    np.testing.assert_allclose(curves.smoothed(values, weight), expected, rtol=1e-9, atol=1e-12)

@@ -15,7 +15,7 @@ from tb_layerview._core.series import Series, SeriesKey
 from tb_layerview._core.table import Table
 from tb_layerview._core.tree import Node
 from tb_layerview._runs.part import DistributionReader, Part
-from tb_layerview._runs.stock import buckets, epochs, fits, keras_model, order, scalar_names, tags
+from tb_layerview._runs.stock import buckets, epochs, layers, scalar_names, tags
 from tb_layerview._runs.stock.directory import Directory, Track
 from tb_layerview._runs.stock.scalar_names import Scalar
 from tb_layerview._runs.stock.tags import Member
@@ -69,7 +69,7 @@ class Assembly:
 
     def part(self, distributions: DistributionReader) -> Part:
         model = next((d.keras_model for d in self._directories.values() if d.keras_model), None)
-        outline = keras_model.outline(model, [key.path for key in self.origins])
+        outline = layers.outline(model, [key.path for key in self.origins])
         scalars = {scalar.key: (self._series(scalar),) for scalar in self._scalars}
         tables = tuple(self._table(number, origin) for number, origin in enumerate(self.origins.values()))
         return Part(
@@ -111,7 +111,7 @@ class Assembly:
     def _nodes(self, declared: tuple[Node, ...]) -> tuple[Node, ...]:
         # Hooks write gradients from the last layer back, so the other kinds go first.
         keys = sorted(self.origins, key=lambda key: TABLE[key.kind].needs_optimizer)
-        nodes = {path: Node(path) for path in order.arrange(key.path for key in keys)}
+        nodes = {path: Node(path) for path in layers.arrange(key.path for key in keys)}
         parents = set(map(paths.parent, nodes))
         for key in reversed(keys):
             if TABLE[key.kind].of_weights and key.path not in parents:
@@ -132,11 +132,11 @@ class Assembly:
         """A point for each epoch."""
         return _longest(s.track for s in self._by_epoch() if s.key.split == "train")
 
-    def _join_fits(self) -> fits.Fits | None:
+    def _join_fits(self) -> epochs.Fits | None:
         tracks, numbered = [s.track for s in self._by_batch()], self._numbered()
         if not (self._keras and tracks and numbered):
             return None
-        found = fits.find(max(tracks, key=lambda track: len(track.written or track.points)), numbered)
+        found = epochs.find_fits(max(tracks, key=lambda track: len(track.written or track.points)), numbered)
         if found:
             self._scalars = [
                 s._replace(track=found.shifted(s.track)) if s.track in tracks else s for s in self._scalars
@@ -249,7 +249,7 @@ class Assembly:
         for key, origin in self.origins.items():
             when = float(origin.track.wall_times[0]), key.kind
             layers_at.setdefault(when, set()).add(paths.parent(key.path) or key.path)
-        return not self._ordered and any(len(layers) > 1 for layers in layers_at.values())
+        return not self._ordered and any(len(own) > 1 for own in layers_at.values())
 
     def _remarks_on_steps(self) -> Iterator[str]:
         if self._numbered() and (skipped := self._skipped_epochs()):

@@ -13,8 +13,8 @@ from tb_layerview._core.marks import Note
 from tb_layerview._core.series import Series
 from tb_layerview._events import stock
 from tb_layerview._events.stock import Point
+from tb_layerview._runs.source import StockSource
 from tb_layerview._runs.stock import buckets
-from tb_layerview._runs.stock.source import StockSource
 
 
 @dataclass(frozen=True, eq=False)

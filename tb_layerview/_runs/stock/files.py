@@ -76,14 +76,10 @@ class StockFiles:
         if directory not in self._scanned:
             contents = _Contents()
             for name in self._files.get(directory, ()):
-                _scan(self._root / directory / name, contents)
+                for item in (scan := Scan(self._root / directory / name)):
+                    for plugin, tag, point in stock.parse(item.data, contents.plugins):
+                        contents.points[plugin].setdefault(tag, []).append(point)
+                if scan.fault:
+                    contents.notes.append(Note(f"{name} {scan.fault}."))
             self._scanned[directory] = contents
         return self._scanned[directory]
-
-
-def _scan(location: Location, contents: _Contents) -> None:
-    for item in (scan := Scan(location)):
-        for plugin, tag, point in stock.parse(item.data, contents.plugins):
-            contents.points[plugin].setdefault(tag, []).append(point)
-    if scan.fault:
-        contents.notes.append(Note(f"{location.name} {scan.fault}."))

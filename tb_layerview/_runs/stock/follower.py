@@ -15,10 +15,10 @@ from tb_layerview._core.table import Table
 from tb_layerview._events import stock
 from tb_layerview._runs.cache import Cache
 from tb_layerview._runs.part import Part
+from tb_layerview._runs.source import StockSource
 from tb_layerview._runs.stock import buckets, directory
 from tb_layerview._runs.stock.assembly import Assembly, Origin
 from tb_layerview._runs.stock.directory import Directory
-from tb_layerview._runs.stock.source import StockSource
 from tb_layerview._runs.stock.tags import Member
 
 _ByStep = dict[int, NDArray[Any]]

@@ -15,6 +15,7 @@ from tb_layerview._events.storage import Location
 
 ALL_POINTS = 2**31 - 1
 """A read must name a size to sample down to."""
+_Names = Sequence[str] | None
 _FIRST_TAGS = 8
 _REPLY_BYTES = 32 * 2**20
 """What a reply aims at. Tags differ in size, and gRPC refuses more than 256 MiB."""
@@ -33,33 +34,31 @@ class StockProvider:
     ) -> None:
         """`damaged` gives those files of a directory that are known to be."""
         self._damaged = damaged
-        self.provider = data_provider
-        self.context = context
-        self._experiment = experiment
+        self._provider, self._context, self._experiment = data_provider, context, experiment
 
     def foreign(self, directories: Sequence[str]) -> list[str]:
         return list(directories)
 
     def loaded(self, segments: Sequence[str]) -> bool:
         first = [metadata.tag_of(metadata.MANIFEST, 0)]
-        listing = self.call(self.provider.list_tensors, metadata.PLUGIN_NAME, segments, first)
+        listing = self.call("list_tensors", metadata.PLUGIN_NAME, segments, first)
         return sum(map(bool, listing.values())) >= len(segments)
 
     def sole_scalars(self, directories: Sequence[str]) -> dict[str, str]:
-        listing = self.call(self.provider.list_scalars, stock.SCALARS, directories, None)
+        listing = self.call("list_scalars", stock.SCALARS, directories)
         return {run.replace(os.sep, "/"): next(iter(tags)) for run, tags in listing.items() if len(tags) == 1}
 
     def tags(self, directory: str, plugin: str) -> dict[str, Hashable]:
-        method = self.provider.list_scalars if plugin == stock.SCALARS else self.provider.list_tensors
+        method = "list_scalars" if plugin == stock.SCALARS else "list_tensors"
         return {
             tag: (series.max_step, series.max_wall_time)
-            for tags in self.call(method, plugin, [directory], None).values()
+            for tags in self.call(method, plugin, [directory]).values()
             for tag, series in sorted(tags.items())
         }
 
     def read(self, directory: str, plugin: str, tags: Sequence[str]) -> Iterator[tuple[str, list[Point]]]:
         scalars = plugin == stock.SCALARS
-        method = self.provider.read_scalars if scalars else self.provider.read_tensors
+        method = "read_scalars" if scalars else "read_tensors"
         start, count, largest = 0, _FIRST_TAGS, 1
         while batch := tags[start : start + count]:
             for found in self.call(method, plugin, [directory], batch, downsample=ALL_POINTS).values():
@@ -71,31 +70,27 @@ class StockProvider:
             count = min(max(_REPLY_BYTES // largest, 1), 4 * count)
 
     def keras_model(self, directory: str) -> bytes | None:
-        method = self.provider.read_blob_sequences
-        for tags in self.call(method, stock.KERAS_MODEL, [directory], ["keras"], downsample=1).values():
-            for blob in (blob for data in tags.values() for point in data for blob in point.values):
-                return bytes(self.provider.read_blob(self.context, blob_key=blob.blob_key))
-        return None
+        reply = self.call("read_blob_sequences", stock.KERAS_MODEL, [directory], ["keras"], downsample=1)
+        points = (point for tags in reply.values() for data in tags.values() for point in data)
+        return next((self.blob(blob) for point in points for blob in point.values), None)
+
+    def blob(self, reference: Any) -> bytes:
+        return bytes(self._provider.read_blob(self._context, blob_key=reference.blob_key))
+
+    def runs(self) -> list[str]:
+        return [
+            run.run_name for run in self._provider.list_runs(self._context, experiment_id=self._experiment)
+        ]
 
     def notes(self, directory: str) -> list[Note]:
         advice = "TensorBoard may stop there, or show a wrong value; read_run skips the damage and reads on."
         return [*(Note(f"{f.name} is damaged. {advice}") for f in self._damaged(directory)), _SAMPLING]
 
-    def call(
-        self,
-        method: Any,
-        plugin: str,
-        directories: Sequence[str] | None,
-        tags: Sequence[str] | None,
-        **more: int,
-    ) -> Any:
+    def call(self, method: str, plugin: str, directories: _Names, tags: _Names = None, **more: int) -> Any:
         """One of the provider's methods, for some directories and tags. None stands for all."""
         # On Windows the Python loader names runs with backslashes.
         runs = directories and {*directories, *(directory.replace("/", os.sep) for directory in directories)}
-        return method(
-            self.context,
-            experiment_id=self._experiment,
-            plugin_name=plugin,
-            run_tag_filter=provider.RunTagFilter(runs=runs, tags=tags),
-            **more,
+        wanted = provider.RunTagFilter(runs=runs, tags=tags)
+        return getattr(self._provider, method)(
+            self._context, experiment_id=self._experiment, plugin_name=plugin, run_tag_filter=wanted, **more
         )

@@ -1,14 +1,17 @@
-"""What the model's JSON adds to the stock Keras callback's tags: order, types, and names used twice."""
+"""The layers of a stock log: their order, and what a Keras model's JSON adds to its tags."""
 
 from __future__ import annotations
 
 import json
-from collections import Counter
-from collections.abc import Collection, Iterator
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tb_layerview._core import limits, paths
 from tb_layerview._core.tree import Node
+
+_WEIGHT = re.compile(r"weight|bias|kernel|gamma|beta|scale|^(moving|running)_|^[wb]$", re.IGNORECASE)
 
 
 class Outline(NamedTuple):
@@ -38,3 +41,28 @@ def _layers(layer: Any, depth: int) -> Iterator[tuple[str, str]]:
         yield str(config.get("name")), str(layer.get("class_name"))
         for child in config["layers"] if isinstance(config.get("layers"), list) else ():
             yield from _layers(child, depth - 1)
+
+
+def arrange(written: Iterable[str]) -> list[str]:
+    """The paths and all above them, parents first, in the order of writing, which is usually the model's.
+
+    Numbered siblings, and the weights of one layer, share out their places in natural order.
+    """
+    children: dict[str, dict[str, None]] = defaultdict(dict)
+    for path in written:
+        for above in paths.lineage(path):
+            children[paths.parent(above)][above] = None
+
+    def below(parent: str) -> Iterator[str]:
+        names = {path: path.rpartition("/")[2] for path in children.get(parent, ())}
+        leaves = {path for path in names if path not in children}
+        is_layer = bool(parent) and any(_WEIGHT.search(names[path]) for path in leaves)
+        family = {p: "" if is_layer and p in leaves else re.sub("[0-9]+", "0", names[p]) for p in names}
+        queues: dict[str, list[str]] = defaultdict(list)
+        for path in sorted(names, key=paths.natural_key, reverse=True):
+            queues[family[path]].append(path)
+        for place in names:
+            yield (path := queues[family[place]].pop())
+            yield from below(path)
+
+    return list(below(""))
