@@ -3,7 +3,7 @@
 import { DATA_SECTION, proofOf } from "./model/findings.js";
 import { lineage, owner } from "./model/layers.js";
 import { outlineOf } from "./model/outline.js";
-import { state, TOP, update } from "./state.js";
+import { runNamed, state, TOP, update } from "./state.js";
 
 export const MAX_RUNS = 8;
 
@@ -37,17 +37,8 @@ export function toggleRun(name) {
 /** @param {string} name */
 export function showOnly(name) {
   const colors = [state.runs.includes(name) ? colorSlot(name) : 0];
-  update({
-    runs: [name],
-    colors,
-    scope: "",
-    layer: "",
-    role: "",
-    proof: [],
-    step: null,
-    zoom: [],
-    ranges: [],
-  });
+  update({ runs: [name], colors, scope: "", layer: "", role: "", proof: [], step: null });
+  resetZoom();
 }
 
 /** The first and last step of the selected runs. @returns {[number, number]} */
@@ -100,9 +91,8 @@ export function valueRange(title) {
 /** @param {string} title @param {number} low @param {number} high */
 export function zoomValues(title, low, high) {
   const ends = [low, high].map((value) => Number(value.toPrecision(12)));
-  update({
-    ranges: [...state.ranges.filter((each) => titleOf(each) !== title), `${ends.join(" ")} ${title}`],
-  });
+  const others = state.ranges.filter((each) => titleOf(each) !== title);
+  update({ ranges: [...others, `${ends.join(" ")} ${title}`] });
 }
 
 /** Widens the range on view by `factor`, holding `step` in place. @param {number} factor @param {number} step */
@@ -156,7 +146,7 @@ export const showRole = (role) => reveal({ role: role.key, layer: "" });
  * @param {import("./model/findings.js").Claim} finding @param {string} name of its run */
 export function showProof(finding, name) {
   const { step, details } = finding;
-  const run = state.loaded.find((each) => each.name === name);
+  const run = runNamed(name);
   goTo(null, step);
   if (details.parameter !== undefined) {
     navigation.dispatchEvent(new CustomEvent("parameter", { detail: { run: name, step, ...details } }));

@@ -67,15 +67,11 @@ export async function listRuns() {
 /** @param {string} route @param {Record<string, string>} params */
 async function get(route, params) {
   const address = new URL(`../${route}?${new URLSearchParams(params)}`, import.meta.url);
-  let response;
-  let body;
-  try {
-    response = await fetch(address, { signal: AbortSignal.timeout(TIMEOUT_MS) });
-    body = await response.arrayBuffer();
-  } catch {
+  const fetched = fetch(address, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+  const [response, body] = await Promise.all([fetched, fetched.then((it) => it.arrayBuffer())]).catch(() => {
     update({ offline: true });
     throw new OfflineError("TensorBoard is not answering.");
-  }
+  });
   if (response.ok) return body;
   const ours = response.headers.get("Content-Type")?.startsWith("application/json");
   if (ours) throw new Error(JSON.parse(new TextDecoder().decode(body)).error);

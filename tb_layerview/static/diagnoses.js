@@ -1,7 +1,7 @@
 // The answers that take a whole run to work out: they wait for the overview.
 
 import { afterOverview, ask, OfflineError } from "./api.js";
-import { state, watch } from "./state.js";
+import { runNamed, state, watch } from "./state.js";
 
 /** @typedef {Map<string, {revision: string, due?: boolean, frame?: import("./api.js").Frame, error?: string}>} Answers by run */
 
@@ -10,21 +10,22 @@ import { state, watch } from "./state.js";
 const AGAIN_MS = 10_000;
 
 /** Calls `react` with the answers for the loaded runs, whenever either changes.
- * @param {"findings" | "unusual"} route @param {(answers: Answers) => void} react */
-export function followDiagnosis(route, react) {
+ * @param {"findings" | "unusual"} route @param {Element} view is busy until each run has one
+ * @param {(answers: Answers) => void} react */
+export function followDiagnosis(route, view, react) {
   /** @type {Answers} */
   const answers = new Map();
   /** @type {Set<string>} */
   const busy = new Set();
 
   function refresh() {
-    for (const name of answers.keys())
-      if (!state.loaded.some((run) => run.name === name)) answers.delete(name);
+    for (const name of answers.keys()) if (!runNamed(name)) answers.delete(name);
     for (const { name, revision } of state.loaded) {
       const known = answers.get(name);
       const current = known?.revision === revision && !(state.live && known.due);
       if (!state.offline && !busy.has(name) && !current) read(name, revision);
     }
+    view.ariaBusy = `${!state.loaded.length || state.loaded.some(({ name }) => !answers.has(name))}`;
     react(answers);
   }
 

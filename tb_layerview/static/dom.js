@@ -1,22 +1,21 @@
 // Elements and controls. Strings always become text nodes, so a name can never be markup.
 
-import { state, update, VIEW_DEFAULTS, watch } from "./state.js";
+import { state, update, watch } from "./state.js";
 
 /** @typedef {Node | string | null | undefined | false} Child */
 
-const PAGE = 24;
-
 /**
- * An element. A function among the `attributes` listens to the event of that name.
+ * An element. A function among the `attributes` listens to the event of that name, and a list holds classes.
  * @template {keyof HTMLElementTagNameMap} Tag
  * @param {Tag} tag
- * @param {Record<string, string | number | boolean | undefined | ((event: any) => unknown)>} [attributes]
+ * @param {Record<string, string | number | boolean | unknown[] | undefined | ((event: any) => unknown)>} [attributes]
  * @param {Child[]} children
  */
 export function h(tag, attributes = {}, ...children) {
   const element = document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) {
     if (typeof value === "function") element.addEventListener(name, value);
+    else if (Array.isArray(value)) element.setAttribute(name, value.filter(Boolean).join(" "));
     else if (value !== undefined && value !== false)
       element.setAttribute(name, value === true ? "" : `${value}`);
   }
@@ -28,6 +27,27 @@ export function h(tag, attributes = {}, ...children) {
 export function fill(element, ...children) {
   element.replaceChildren(.../** @type {(Node | string)[]} */ (children.filter(Boolean)));
 }
+
+/** @type {WeakMap<Element, string>} */
+const filledFor = new WeakMap();
+
+/** Fills an element only if `key` is new, so that a live run takes no focus or selection and closes no list.
+ * @param {Element} element @param {unknown} key @param {() => Child[]} [children] by default the key itself */
+export function refill(element, key, children = () => [`${key}`]) {
+  const text = JSON.stringify(key);
+  if (filledFor.get(element) !== text) fill(element, ...children());
+  filledFor.set(element, text);
+}
+
+/** @param {Child[]} children */
+export const muted = (...children) => h("span", { class: "muted" }, ...children);
+
+/** A button that looks like a link. @param {string} text @param {() => unknown} click @param {string} [title] */
+export const link = (text, click, title) => h("button", { class: "link", click, title }, text);
+
+/** The sign of a finding. @param {string} severity */
+export const flag = (severity, label = severity) =>
+  h("span", { class: "flag", "data-severity": severity, role: "img", "aria-label": label });
 
 /** A titled part of the page. @param {string} title @param {Child[]} controls @param {Child[]} content */
 export function panel(title, controls, ...content) {
@@ -49,42 +69,37 @@ export function choice(key, label, options) {
   return h("div", { class: "choice", role: "group", "aria-label": label }, ...buttons);
 }
 
-/** A button that switches a boolean of the state. @param {import("./state.js").Key} key @param {string} text */
-export function toggle(key, text) {
-  const button = h("button", { click: () => update({ [key]: !state[key] }) }, text);
+/** A button that switches a boolean of the state.
+ * @param {import("./state.js").Key} key @param {string} text @param {string} [title] */
+export function toggle(key, text, title) {
+  const button = h("button", { title, click: () => update({ [key]: !state[key] }) }, text);
   watch([key], () => button.setAttribute("aria-pressed", `${state[key]}`));
   return button;
 }
 
-/** A drop-down list that sets a key of the state. @param {import("./state.js").Key} key @param {string} label */
-export function menu(key, label) {
-  /** @type {HTMLSelectElement} */
-  const element = h("select", { "aria-label": label, change: () => update({ [key]: element.value }) });
-  let listed = "";
-  /** @param {[string, string][]} options values and their texts @param {string} chosen */
-  const offer = (options, chosen) => {
-    // Replacing the options would close the list while someone is choosing.
-    if (listed !== JSON.stringify(options)) {
-      listed = JSON.stringify(options);
-      fill(element, ...options.map(([value, text]) => h("option", { value }, text)));
-    }
-    element.value = chosen;
+/** A drop-down list. @param {string} label @param {(value: string) => void} choose */
+export function menu(label, choose) {
+  const element = h("select", { "aria-label": label, change: ({ target }) => choose(target.value) });
+  /** @template Value @param {Value[]} values @param {Value} chosen @param {(value: Value) => string} textOf */
+  const offer = (values, chosen, textOf = String) => {
+    const options = values.map((value) => [textOf(value), `${value}`]);
+    refill(element, options, () => options.map(([text, value]) => h("option", { value }, text)));
+    element.value = `${chosen}`;
   };
-  return { element, offer };
+  return Object.assign(element, { offer });
+}
+
+/** @param {string} label @param {string} placeholder @param {(text: string) => void} react */
+export function searchInput(label, placeholder, react) {
+  const input = (/** @type {{target: HTMLInputElement}} */ { target }) => react(target.value);
+  return h("input", { type: "search", placeholder, "aria-label": label, spellcheck: "false", input });
 }
 
 /** A search box bound to a key of the state.
  * @param {"filter" | "search"} key @param {string} label @param {string} placeholder */
 export function searchBox(key, label, placeholder) {
-  /** @type {HTMLInputElement} */
-  const box = h("input", {
-    type: "search",
-    class: key,
-    placeholder,
-    "aria-label": label,
-    spellcheck: "false",
-    input: () => update({ [key]: box.value }),
-  });
+  const box = searchInput(label, placeholder, (text) => update({ [key]: text }));
+  box.className = key;
   watch([key], () => {
     if (box.value !== state[key]) box.value = state[key];
   });
@@ -95,26 +110,6 @@ export function searchBox(key, label, placeholder) {
 export function toggleItem(key, item) {
   const others = state[key].filter((each) => each !== item);
   update({ [key]: others.length < state[key].length ? others : [...others, item] });
-}
-
-/** Links to show more or fewer rows of a list. @param {"parameters"} key how many are shown */
-export function pager(key) {
-  const usual = VIEW_DEFAULTS[key];
-  const fewer = h("button", { class: "link", click: () => update({ [key]: usual }) }, "Fewer");
-  const more = h("button", { class: "link", click: () => update({ [key]: state[key] + PAGE }) });
-  /** The rows to show. @template Row @param {Row[]} rows */
-  const shown = (rows) => rows.slice(0, Math.max(state[key], 1));
-  /** @param {string[]} names of all the rows */
-  const offer = (names) => {
-    const rest = names.slice(shown(names).length);
-    fewer.hidden = shown(names).length <= usual;
-    Object.assign(more, {
-      hidden: !rest.length,
-      textContent: `${rest.length} more`,
-      title: rest.slice(0, PAGE).join(", "),
-    });
-  };
-  return { element: h("span", { class: "end" }, fewer, more), shown, offer };
 }
 
 /** @param {Child[]} header @param {Child[][]} rows each headed by its first cell */
@@ -144,21 +139,11 @@ export function lineKey(text, dash, stroke = "currentColor") {
 /** Opens a modal dialog, which is gone once closed. @param {string} title @param {Child[]} content */
 export function openDialog(title, ...content) {
   const close = h("button", { click: () => dialog.close() }, "Close");
+  const header = h("div", { class: "panel-header" }, h("h2", {}, title), close);
   /** @type {HTMLDialogElement} */
-  const dialog = h(
-    "dialog",
-    {
-      "aria-label": title,
-      close: () => dialog.remove(),
-      click: (event) => event.target === dialog && dialog.close(),
-    },
-    h(
-      "div",
-      { class: "dialog-body" },
-      h("div", { class: "panel-header" }, h("h2", {}, title), close),
-      ...content,
-    ),
-  );
+  const dialog = h("dialog", { "aria-label": title }, h("div", { class: "dialog-body" }, header, ...content));
+  dialog.addEventListener("close", () => dialog.remove());
+  dialog.addEventListener("click", ({ target }) => target === dialog && dialog.close());
   document.body.append(dialog);
   dialog.showModal();
   return dialog;

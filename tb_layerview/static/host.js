@@ -16,7 +16,7 @@ const page = window.frameElement ? window.parent : window;
 export function followTheme() {
   const read = () => {
     const dark = page.document.body.classList.contains("dark-mode");
-    document.documentElement.classList.toggle("dark", dark);
+    document.documentElement.style.colorScheme = dark ? "dark" : "light";
     update({ dark });
   };
   new MutationObserver(read).observe(page.document.body, { attributeFilter: ["class"] });

@@ -6,15 +6,12 @@ import { followRuns } from "./live.js";
 
 const STYLES = ["theme", "controls", "toolbar", "tree", "views", "sections", "findings", "charts"];
 
-/** @param {string} file below static/ */
-const onServer = (file) => new URL(file, import.meta.url).href;
-
 export function render() {
   document.title = "Layers";
-  return start(onServer);
+  return start((file) => new URL(file, import.meta.url).href);
 }
 
-/** @param {(file: string) => string} addressOf */
+/** @param {(file: string) => string} addressOf a file below static/ */
 export async function start(addressOf) {
   document.documentElement.lang = "en";
   followTheme();

@@ -92,12 +92,7 @@ async function readRun(name) {
   const [progress, layout, marks] = await Promise.all([asked, get("layout"), get("marks")]);
   const unchanged = progress === old?.progress && layout === old.layout && marks === old.marks;
   const run = unchanged ? old.run : buildRun(name, progress, layout, marks);
-  known.set(name, {
-    progress,
-    layout,
-    marks,
-    run,
-    confirmed: !!old?.confirmed || progress === old?.progress,
-  });
+  const confirmed = !!old?.confirmed || progress === old?.progress;
+  known.set(name, { progress, layout, marks, run, confirmed });
   return run;
 }

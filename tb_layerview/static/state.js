@@ -108,6 +108,9 @@ export function outline() {
 /** @param {string} name of a run */
 export const labelOf = (name) => state.labels.get(name) ?? name;
 
+/** The loaded run of a name. @param {string} name */
+export const runNamed = (name) => state.loaded.find((run) => run.name === name);
+
 /** @type {{keys: Key[] | null, react: (changed: Set<Key>) => void}[]} */
 const watchers = [];
 /** @type {Set<Key>} */
@@ -146,8 +149,8 @@ function notify() {
   }
 }
 
-/** @param {unknown} a @param {unknown} b */
-function same(a, b) {
+/** Whether they are one value, or lists of the same values. @param {unknown} a @param {unknown} b */
+export function same(a, b) {
   if (!Array.isArray(a) || !Array.isArray(b)) return a === b;
   return a.length === b.length && a.every((item, i) => item === b[i]);
 }

@@ -23,7 +23,8 @@ _SETTLED = """async () => {
 }"""
 
 _PIXELS = """(canvas, [name, room]) => {
-  const hex = getComputedStyle(canvas).getPropertyValue(`--${name}`).trim();
+  const style = getComputedStyle(canvas);
+  const hex = style.getPropertyValue(`--${name}`).match(/#\\w+/g)[Number(style.colorScheme === "dark")];
   const wanted = [1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16));
   const { data, width, height } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
   const found = [];

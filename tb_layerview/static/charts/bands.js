@@ -1,86 +1,57 @@
 // A tensor over time, as bands between its quantiles.
 
-import { cursorStep, domain } from "../actions.js";
+import { domain } from "../actions.js";
 import { recorded } from "../model/format.js";
 import { calmSpan, isJump } from "../model/history.js";
-import { nearest } from "../model/sorted.js";
-import { state } from "../state.js";
+import { runNamed, state } from "../state.js";
 import { band, clipped, inside, line, nonFiniteTicks, xAxis, yAxis } from "./drawing.js";
 import { originMarks, runMarks } from "./marks.js";
 import { color, runColor } from "./palette.js";
 import { counting, range } from "./scales.js";
-import {
-  datedHeadline,
-  drawFloat16,
-  legendOf,
-  nothingIn,
-  onAxis,
-  readSnapshots,
-  statisticsTip,
-  tensorScale,
-  viewWindow,
-} from "./tensors.js";
+import * as tensors from "./tensors.js";
 
 const QUANTILES = ["q01", "q05", "q25", "q50", "q75", "q95", "q99"];
-const BANDS = [
-  ["q01", "q99"],
-  ["q05", "q95"],
-  ["q25", "q75"],
-];
 const STATISTICS = ["zeros", "nonfinite", "min", "max", "mean", "std"];
 
 /** @param {import("./chart.js").Plot} plot @param {import("./tensors.js").Source[]} sources
  * @returns {import("./chart.js").Painted | string} */
 export function paintBands(plot, sources) {
   const buckets = plot.large ? 384 : 96;
-  const all = readSnapshots(plot, "bands", sources, { buckets }, viewWindow());
-  const resumed = sources.filter(
-    ({ run }) => state.superseded && state.loaded.some(({ name, resumes }) => name === run && resumes.length),
-  );
-  const replaced = readSnapshots(plot, "bands", resumed, { buckets, superseded: true }, viewWindow());
+  const all = tensors.read(plot, "bands", sources, { buckets });
+  const resumed = sources.filter(({ run }) => state.superseded && runNamed(run)?.resumes.length);
+  const replaced = tensors.read(plot, "bands", resumed, { buckets, superseded: true });
   const drawn = [...replaced, ...all];
-  if (nothingIn(all)) return nothingIn(all);
+  if (tensors.nothingIn(all)) return tensors.nothingIn(all);
   const { context } = plot;
   const area = inside(plot);
   const x = counting(domain(), area.left, area.right);
-  const spanOf = (/** @type {string[]} */ names) =>
-    range(drawn.flatMap(({ columns }) => names.map((name) => columns[name])));
+  const extremes = range(drawn.flatMap(({ columns }) => [columns.low, columns.high]));
   const bulk = range(drawn.map(({ columns }) => calmSpan(columns.steps, columns.q01, columns.q99)));
-  const y = tensorScale(bulk, spanOf(["low", "high"]), area.bottom, area.top);
+  const y = tensors.scale(bulk, extremes, area.bottom, area.top);
   yAxis(context, area, y);
   xAxis(context, area, x);
   clipped(context, area, () => {
     for (const [n, { source, rows, columns }] of drawn.entries()) {
       const stroke = n < replaced.length ? color("superseded") : runColor(source.run);
       const order = withBreaks(columns, y.at);
-      const across = (/** @type {number} */ i) => x.at(columns.steps[order[i]]);
-      const up = (/** @type {string} */ name) => (/** @type {number} */ i) => y.at(columns[name][order[i]]);
-      for (const [low, high] of BANDS.slice(all.length > 1 ? 1 : 0))
-        band(context, order.length, across, up(low), up(high), stroke, all.length > 1 ? 0.14 : 0.2);
-      for (const name of ["low", "high"])
-        line(context, order.length, across, up(name), { stroke, width: 0.75, alpha: 0.6 });
+      const xs = order.map((i) => x.at(columns.steps[i]));
+      const up = (/** @type {string} */ name) => order.map((i) => y.at(columns[name][i]));
+      for (const i of all.length > 1 ? [1, 2] : [0, 1, 2])
+        band(context, xs, up(QUANTILES[i]), up(QUANTILES[6 - i]), stroke, all.length > 1 ? 0.14 : 0.2);
+      for (const name of ["low", "high"]) line(context, xs, up(name), { stroke, width: 0.75, alpha: 0.6 });
       // Between snapshots the bands are interpolated, so where there are few they are marked.
       const marked = all.length === 1 && rows < (area.right - area.left) / 8;
-      line(context, order.length, across, up("q50"), { stroke, dots: marked, radius: 1.5 });
-      nonFiniteTicks(context, area, columns.troubled, (i) => x.at(columns.steps[i]));
+      line(context, xs, up("q50"), { stroke, dots: marked, radius: 1.5 });
+      nonFiniteTicks(context, area, columns.troubled, columns.steps.map(x.at));
       for (const run of state.loaded.filter(({ name }) => name === source.run)) {
         runMarks(context, area, run, x.at);
         originMarks(context, area, run, source, x.at);
       }
     }
   });
-  drawFloat16(plot, area, y, "y");
+  tensors.drawFloat16(plot, area, y, "y");
 
-  const closest = (/** @type {number} */ step) => all.map(({ columns }) => nearest(columns.steps, step));
-  return {
-    area,
-    steps: { at: x.at, invert: x.invert },
-    stops: all[0].columns.steps,
-    legend: legendOf(all),
-    remark: all.length === 1 ? datedHeadline(all[0], closest(cursorStep())[0]) : "",
-    tip: (at) => statisticsTip(all, closest(x.invert(at))),
-    table: () => tableOf(all),
-  };
+  return { ...tensors.overSteps(all, x.invert), area, steps: x, table: () => tableOf(all) };
 }
 
 /** The indices of the snapshots, with -1 between two that are too unlike to be joined.
@@ -105,6 +76,6 @@ function tableOf(all) {
       ...["size", ...STATISTICS, ...QUANTILES, "low", "high"].map((name) => recorded(columns[name][i])),
     ]),
   );
-  const drawn = [...QUANTILES, "lowest", "highest"].map(onAxis);
+  const drawn = [...QUANTILES, "lowest", "highest"].map(tensors.onAxis);
   return [["run", "path", "kind", "split", "step", "count", ...STATISTICS, ...drawn], ...rows];
 }

@@ -1,11 +1,11 @@
 // The frame of every chart: it is painted only while on screen, and shares the cursor and the zoom.
 
 import { cursorStep } from "../actions.js";
-import { fill, h, openDialog } from "../dom.js";
+import { h, openDialog, refill } from "../dom.js";
 import { read } from "../feeds.js";
 import { state, watch } from "../state.js";
 import { FONT } from "./drawing.js";
-import { addGestures } from "./gestures.js";
+import { addKeys, addPointer } from "./gestures.js";
 import { saveCsv, savePng } from "./saving.js";
 
 /**
@@ -57,7 +57,6 @@ const charts = new WeakMap();
 const onScreen = new Set();
 /** @type {Set<Chart>} */
 const dirty = new Set();
-let scheduled = false;
 
 /** A chart's `figure`. Removing it from the page is all the clean-up it needs. @param {Spec} spec */
 export function chart(spec, large = false) {
@@ -74,7 +73,6 @@ export class Chart {
   width = 0;
   /** @type {Painted | undefined} */
   painted;
-  pinned = "";
 
   /** @param {Spec} spec @param {boolean} large */
   constructor(spec, large) {
@@ -89,38 +87,25 @@ export class Chart {
     this.message = h("p", { class: "message" });
     this.pins = h("div", { class: "pins" });
     this.remark = h("span", { class: "remark" });
-    this.surface = h(
-      "div",
-      {
-        class: "surface",
-        style: `height:${this.height}px`,
-        tabindex: 0,
-        role: "group",
-        "aria-label": spec.title,
-      },
-      ...[this.canvas, this.cursor, this.hairline, this.message, this.pins],
-    );
+    const layers = [this.canvas, this.cursor, this.hairline, this.message, this.pins];
+    const focusable = { tabindex: 0, role: "group", "aria-label": spec.title };
+    this.surface = h("div", { class: "surface", style: `height:${this.height}px`, ...focusable }, ...layers);
     const title = h("span", { class: "title" }, ...(spec.caption?.() ?? [large ? "" : spec.title]));
     const caption = h("figcaption", {}, title, this.remark, this.actions());
     this.figure = h("figure", { "data-chart": spec.kind, "aria-busy": "true" }, caption, this.surface);
-    addGestures(this);
+    addPointer(this);
+    addKeys(this);
     charts.set(this.surface, this);
     visibility.observe(this.surface);
   }
 
   actions() {
+    const png = () => this.painted && savePng(this.spec.title, this, (plot) => this.draw(plot).result);
+    const csv = () => this.painted && saveCsv(this.spec.title, this.painted);
     const actions = [
       ...(this.spec.actions ?? []),
-      {
-        label: "PNG",
-        title: "Save as PNG",
-        act: () => this.painted && savePng(this.spec.title, this, (plot) => this.draw(plot).result),
-      },
-      {
-        label: "CSV",
-        title: "Save as CSV",
-        act: () => this.painted && saveCsv(this.spec.title, this.painted),
-      },
+      { label: "PNG", title: "Save as PNG", act: png },
+      { label: "CSV", title: "Save as CSV", act: csv },
       ...(this.large ? [] : [{ label: "Enlarge", title: "Enlarge", act: () => enlarge(this.spec) }]),
     ];
     const buttons = actions.map(({ label, title, act }) => h("button", { title, click: act }, label));
@@ -129,9 +114,8 @@ export class Chart {
 
   invalidate() {
     if (!this.onScreen) return;
+    if (!dirty.size) requestAnimationFrame(paintDirty);
     dirty.add(this);
-    if (!scheduled) requestAnimationFrame(paintDirty);
-    scheduled = true;
   }
 
   paint() {
@@ -146,11 +130,9 @@ export class Chart {
     const { result, waiting, failure } = this.draw({ context, width, height });
     this.painted = typeof result === "string" ? undefined : result;
     const reason = typeof result === "string" && !waiting ? result : "";
-    const message = failure || (waiting && state.offline ? "TensorBoard is not answering." : reason);
-    if (this.message.textContent !== message) this.message.textContent = message;
-    const remark = this.painted?.remark ?? "";
-    if (this.remark.textContent !== remark)
-      Object.assign(this.remark, { textContent: remark, title: remark });
+    refill(this.message, failure || (waiting && state.offline ? "TensorBoard is not answering." : reason));
+    this.remark.title = this.painted?.remark ?? "";
+    refill(this.remark, this.remark.title);
     this.figure.setAttribute("aria-busy", `${waiting}`);
     this.placePins();
     this.placeCursors();
@@ -181,25 +163,16 @@ export class Chart {
       console.error(error);
       // It may have stopped with a clip in force.
       sheet.context.reset();
-      return {
-        result: "",
-        waiting: false,
-        failure: `This chart could not be drawn (${error}). Try a reload.`,
-      };
+      failure = `This chart could not be drawn (${error}). Try a reload.`;
+      return { result: "", waiting: false, failure };
     }
   }
 
   placePins() {
     const pins = this.painted?.pins ?? [];
-    // The same buttons stay, so that a live refresh does not take the focus from one.
-    const labels = pins.map((pin) => pin.label).join();
-    if (labels !== this.pinned) {
-      this.pinned = labels;
-      fill(
-        this.pins,
-        ...pins.map(({ label, act }) => h("button", { title: label, "aria-label": label, click: act })),
-      );
-    }
+    const buttons = () =>
+      pins.map(({ label, act }) => h("button", { title: label, "aria-label": label, click: act }));
+    refill(this.pins, pins.map((pin) => pin.label).join(), buttons);
     for (const [i, { x, color }] of pins.entries())
       this.pins.children[i].setAttribute("style", `left:${x}px;color:${color}`);
   }
@@ -227,8 +200,7 @@ function paintDirty() {
     if (chart.onScreen) chart.paint();
     if (performance.now() > deadline) break;
   }
-  scheduled = dirty.size > 0;
-  if (scheduled) requestAnimationFrame(paintDirty);
+  if (dirty.size) requestAnimationFrame(paintDirty);
 }
 
 const sizes = new ResizeObserver((entries) => {

@@ -2,7 +2,7 @@
 
 import { lineKey } from "../dom.js";
 import { ESS_A_CHAIN, essText, R_HAT, rHatText } from "../model/chains.js";
-import { whole } from "../model/format.js";
+import { stacked, whole } from "../model/format.js";
 import { nearest } from "../model/sorted.js";
 import { labelOf } from "../state.js";
 import { clipped, inside, line, nonFiniteTicks, rule, yAxis } from "./drawing.js";
@@ -38,30 +38,22 @@ export function convergenceSpec(run, name, measure) {
       const area = inside(plot, 36);
       const x = stepAxis(plot, area, run, frame.meta.warmup);
       const y = linear(padded(range([...values, [floor, limit]])), area.bottom, area.top);
-      const across = (/** @type {number} */ i) => x.at(steps[i]);
+      const xs = steps.map(x.at);
       yAxis(context, area, y);
       rule(context, [area.left, y.at(limit), area.right, y.at(limit)], color("warning"), [4, 3]);
       clipped(context, area, () => {
         for (const [i, { dash }] of curves.entries())
-          line(context, frame.rows, across, (j) => y.at(values[i][j]), { stroke: color("text"), dash });
+          line(context, xs, values[i].map(y.at), { stroke: color("text"), dash });
         const undefinedAt = values[0].map((value) => Number(!Number.isFinite(value)));
-        nonFiniteTicks(context, area, undefinedAt, across);
+        nonFiniteTicks(context, area, undefinedAt, xs);
       });
+      const figures = Object.fromEntries(curves.map(({ key }, i) => [key, values[i]]));
       const text = isRHat ? rHatText : essText;
       return {
         area,
         steps: x,
         stops: steps,
-        table: () => [
-          ["step", "draws", ...curves.map((curve) => curve.key), "elements_examined", "thinning"],
-          ...Array.from(steps, (_, i) => [
-            steps[i],
-            draws[i],
-            ...values.map((v) => v[i]),
-            examined[i],
-            thinning[i],
-          ]),
-        ],
+        table: () => stacked({ step: steps, draws, ...figures, elements_examined: examined, thinning }),
         tip(at) {
           const i = nearest(steps, x.invert(at));
           return {

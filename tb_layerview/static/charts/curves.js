@@ -25,7 +25,7 @@ export function valueScale({ bottom, top }, values, { bulk, zoom } = {}) {
  */
 export function envelope(context, { min, max, min_step, max_step }, x, y, stroke, alpha = 0.45) {
   const isMax = (/** @type {number} */ i) => (i % 2 === 1) === min_step[i >> 1] <= max_step[i >> 1];
-  const across = (/** @type {number} */ i) => x((isMax(i) ? max_step : min_step)[i >> 1]);
-  const up = (/** @type {number} */ i) => y((isMax(i) ? max : min)[i >> 1]);
-  line(context, 2 * min.length, across, up, { stroke, width: 1, alpha });
+  const xs = new Float64Array(2 * min.length).map((_, i) => x((isMax(i) ? max_step : min_step)[i >> 1]));
+  const ys = xs.map((_, i) => y((isMax(i) ? max : min)[i >> 1]));
+  line(context, xs, ys, { stroke, width: 1, alpha });
 }

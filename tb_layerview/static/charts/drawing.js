@@ -6,7 +6,7 @@ import { color } from "./palette.js";
  * @typedef {import("./scales.js").Scale} Scale
  * @typedef {CanvasRenderingContext2D} Context
  * @typedef {{left: number, right: number, top: number, bottom: number}} Area
- * @typedef {(i: number) => number} Coordinate a pixel; NaN interrupts a line
+ * @typedef {ArrayLike<number>} Pixels a coordinate of each point; NaN interrupts a line
  */
 
 export const FONT = '10px Roboto, "Segoe UI", system-ui, sans-serif';
@@ -80,13 +80,7 @@ const offsetText = (offset) => `${offset > 0 ? "+" : ""}${offset}`;
 /** A crisp horizontal or vertical line. @param {Context} context @param {number[]} ends @param {string} stroke @param {number[]} dash */
 export function rule(context, ends, stroke, dash = []) {
   const [x0, y0, x1, y1] = ends.map((value) => Math.floor(value) + 0.5);
-  line(
-    context,
-    2,
-    (i) => (i ? x1 : x0),
-    (i) => (i ? y1 : y0),
-    { stroke, dash, width: 1 },
-  );
+  line(context, [x0, x1], [y0, y1], { stroke, dash, width: 1 });
 }
 
 /** Runs `draw` with everything outside `area` cut off. @param {Context} context @param {Area} area @param {() => void} draw */
@@ -100,19 +94,18 @@ export function clipped(context, area, draw) {
 }
 
 /**
- * A line through `count` points. A point with no neighbour gets a dot, as all do with `dots`.
- * @param {Context} context @param {number} count @param {Coordinate} x @param {Coordinate} y
+ * A point with no neighbour gets a dot, as all do with `dots`.
+ * @param {Context} context @param {Pixels} xs @param {Pixels} ys
  * @param {{stroke: string, width?: number, alpha?: number, dash?: number[], dots?: boolean, radius?: number}} style
  */
-export function line(context, count, x, y, style) {
+export function line(context, xs, ys, style) {
   const { stroke, width = 1.25, alpha = 1, dash = [], dots = false, radius = 2 } = style;
-  const [xs, ys] = [x, y].map((coordinate) => new Float64Array(count).map((_, i) => coordinate(i)));
   const points = new Path2D();
   Object.assign(context, { strokeStyle: stroke, fillStyle: stroke, lineWidth: width, globalAlpha: alpha });
   context.lineJoin = "bevel";
   context.setLineDash(dash);
   context.beginPath();
-  for (const [start, stop] of stretches(count, (i) => xs[i] + ys[i])) {
+  for (const [start, stop] of stretches(xs.length, (i) => xs[i] + ys[i])) {
     context.moveTo(xs[start], ys[start]);
     for (let i = start + 1; i < stop; i++) context.lineTo(xs[i], ys[i]);
     for (let i = start; i < stop && (dots || stop - start === 1); i++) {
@@ -126,35 +119,33 @@ export function line(context, count, x, y, style) {
   context.globalAlpha = 1;
 }
 
-/**
- * Fills between two lines.
- * @param {Context} context @param {number} count @param {Coordinate} x @param {Coordinate} low @param {Coordinate} high
- * @param {string} fill @param {number} alpha
- */
-export function band(context, count, x, low, high, fill, alpha) {
+/** Fills between two lines.
+ * @param {Context} context @param {Pixels} xs @param {Pixels} lows @param {Pixels} highs
+ * @param {string} fill @param {number} alpha */
+export function band(context, xs, lows, highs, fill, alpha) {
   Object.assign(context, { fillStyle: fill, globalAlpha: alpha });
   context.beginPath();
-  for (const [start, stop] of stretches(count, (i) => x(i) + low(i) + high(i))) {
-    if (stop - start === 1) context.rect(x(start) - 3, high(start), 6, low(start) - high(start));
-    context.moveTo(x(start), high(start));
-    for (let i = start + 1; i < stop; i++) context.lineTo(x(i), high(i));
-    for (let i = stop - 1; i >= start; i--) context.lineTo(x(i), low(i));
+  for (const [start, stop] of stretches(xs.length, (i) => xs[i] + lows[i] + highs[i])) {
+    if (stop - start === 1) context.rect(xs[start] - 3, highs[start], 6, lows[start] - highs[start]);
+    context.moveTo(xs[start], highs[start]);
+    for (let i = start + 1; i < stop; i++) context.lineTo(xs[i], highs[i]);
+    for (let i = stop - 1; i >= start; i--) context.lineTo(xs[i], lows[i]);
   }
   context.fill();
   context.globalAlpha = 1;
 }
 
 /** Marks along the top where there were NaN or Inf.
- * @param {Context} context @param {Area} area @param {ArrayLike<number>} counts @param {Coordinate} x */
-export function nonFiniteTicks(context, area, counts, x) {
+ * @param {Context} context @param {Area} area @param {ArrayLike<number>} counts @param {Pixels} xs */
+export function nonFiniteTicks(context, area, counts, xs) {
   context.fillStyle = color("nonfinite");
   for (let i = 0; i < counts.length; i++) {
-    if (counts[i] > 0)
-      context.fillRect(x(i) - 1, area.top - 3, counts[i + 1] > 0 ? x(i + 1) - x(i) + 2 : 2.5, 5);
+    const width = counts[i + 1] > 0 ? xs[i + 1] - xs[i] + 2 : 2.5;
+    if (counts[i] > 0) context.fillRect(xs[i] - 1, area.top - 3, width, 5);
   }
 }
 
-/** The stretches of indices at which `value` is finite. @param {number} count @param {Coordinate} value */
+/** The stretches of indices at which `value` is finite. @param {number} count @param {(i: number) => number} value */
 function* stretches(count, value) {
   let start = 0;
   for (let i = 0; i <= count; i++) {

@@ -14,13 +14,7 @@ const RISE_PIXELS = 20;
 const DOUBLE_CLICK_MS = 300;
 
 /** @param {Chart} chart */
-export function addGestures(chart) {
-  addPointer(chart);
-  addKeys(chart);
-}
-
-/** @param {Chart} chart */
-function addPointer(chart) {
+export function addPointer(chart) {
   const { canvas, surface } = chart;
   const selection = h("div", { class: "selection" });
   /** @type {number[] | null} */
@@ -66,14 +60,9 @@ function addPointer(chart) {
     showTip(surface, tip?.(x, offsetY), x, offsetY);
     const { across, down } = dragged(offsetX, offsetY);
     if (!area || !(across || down)) return selection.remove();
-    const [[left, right], [top, bottom]] = [
-      across ?? [area.left, area.right],
-      down ?? [area.top, area.bottom],
-    ];
-    selection.setAttribute(
-      "style",
-      `left:${left}px;width:${right - left}px;top:${top}px;height:${bottom - top}px`,
-    );
+    const [left, right] = across ?? [area.left, area.right];
+    const [top, bottom] = down ?? [area.top, area.bottom];
+    selection.style.cssText = `left:${left}px;width:${right - left}px;top:${top}px;height:${bottom - top}px`;
     surface.append(selection);
   });
   canvas.addEventListener("pointerup", ({ offsetX, offsetY }) => {
@@ -98,21 +87,17 @@ function addPointer(chart) {
     clearTimeout(clicking);
     resetZoom();
   });
-  canvas.addEventListener(
-    "wheel",
-    (event) => {
-      // The plain wheel scrolls the page. A pinch on a touchpad arrives with Ctrl held.
-      const steps = chart.painted?.steps;
-      if (!steps || !(event.ctrlKey || event.metaKey)) return;
-      event.preventDefault();
-      zoomBy(2 ** (Math.max(Math.min(event.deltaY, 100), -100) / 200), steps.invert(within(event.offsetX)));
-    },
-    { passive: false },
-  );
+  canvas.addEventListener("wheel", (event) => {
+    // The plain wheel scrolls the page. A pinch on a touchpad arrives with Ctrl held.
+    const steps = chart.painted?.steps;
+    if (!steps || !(event.ctrlKey || event.metaKey)) return;
+    event.preventDefault();
+    zoomBy(2 ** (Math.max(Math.min(event.deltaY, 100), -100) / 200), steps.invert(within(event.offsetX)));
+  });
 }
 
 /** @param {Chart} chart */
-function addKeys(chart) {
+export function addKeys(chart) {
   const { surface } = chart;
   let [row, column] = [0, 0];
   surface.addEventListener("blur", hideTip);

@@ -139,9 +139,8 @@ export function shadeOf(value, { scale, ramp, zeroApart }) {
  * @param {CanvasRenderingContext2D} context @param {string[]} names @param {number} most */
 export function namesWidth(context, names, most) {
   const longest = names.toSorted((a, b) => b.length - a.length).slice(0, 4);
-  return Math.ceil(
-    Math.min(Math.max(...longest.map((name) => context.measureText(name).width), 4) + 12, most),
-  );
+  const widest = Math.max(...longest.map((name) => context.measureText(name).width), 4);
+  return Math.ceil(Math.min(widest + 12, most));
 }
 
 /** As many of the rows' names as fit, left of the area.
@@ -152,14 +151,8 @@ export function drawRowNames(context, area, names, tones = []) {
   const every = Math.ceil(9.9 / pitch);
   for (let row = every >> 1; row < names.length; row += every) {
     const y = area.top + (row + 0.5) * pitch;
-    label(
-      context,
-      shortened(context, names[row], area.left - 10),
-      area.left - 7,
-      y + 0.5,
-      "right",
-      color(tones[row] ?? "text"),
-    );
+    const name = shortened(context, names[row], area.left - 10);
+    label(context, name, area.left - 7, y + 0.5, "right", color(tones[row] ?? "text"));
     if (every > 1) context.fillRect(area.left - 4, Math.floor(y), 4, 1);
   }
 }

@@ -72,23 +72,13 @@ function paint(plot, { subject, stack, positions, roles, names, labels, foot, in
   }
   for (const [cell, tone] of tones.entries()) {
     if (!tone) continue;
-    for (const [stroke, lineWidth] of [
-      ["background", 4],
-      [tone, 2],
-    ]) {
-      Object.assign(context, { strokeStyle: color(`${stroke}`), lineWidth });
+    for (const [stroke, lineWidth] of Object.entries({ background: 4, [tone]: 2 })) {
+      Object.assign(context, { strokeStyle: color(stroke), lineWidth });
       context.strokeRect(...boxOf(cell));
     }
   }
-  drawRowNames(
-    context,
-    area,
-    names,
-    tonesOf(
-      positions.map((i) => stack.blocks[i]),
-      runs,
-    ),
-  );
+  const blocks = positions.map((i) => stack.blocks[i]);
+  drawRowNames(context, area, names, tonesOf(blocks, runs));
   const every = Math.ceil(14 / width);
   for (const [column, role] of roles.entries()) {
     const tone = tones.find((each, cell) => each && cell % roles.length === column);
@@ -120,9 +110,9 @@ function paint(plot, { subject, stack, positions, roles, names, labels, foot, in
     remark: `step ${whole(step)}`,
     table: () => [
       ["block", ...roles.map((role) => role.name)],
-      ...positions.map((i, row) => [
-        stack.blocks[i].path,
-        ...roles.map((_, column) => grid.written(row * roles.length + column, at)),
+      ...blocks.map(({ path }, row) => [
+        path,
+        ...roles.map((_, i) => grid.written(row * roles.length + i, at)),
       ]),
     ],
     tip(x, y) {

@@ -1,7 +1,7 @@
 // The batch chart and the epoch chart of one metric.
 
 import { cursorStep, domain, valueRange, zoomWindow } from "../actions.js";
-import { counted, exact, number, whole } from "../model/format.js";
+import { counted, exact, number, stacked, whole } from "../model/format.js";
 import { calmSpan, spikeNear } from "../model/history.js";
 import { epochAt, keysOf, STEPS } from "../model/metrics.js";
 import { eventsNear } from "../model/run.js";
@@ -52,7 +52,8 @@ export function metricSpec(metric, side, { caption, actions = [] }) {
   };
 }
 
-/** @param {Plot} plot @param {Metric} metric @param {"batch" | "epoch"} side @param {number[]} [zoom] of the y axis */
+/** @param {Plot} plot @param {Metric} metric @param {"batch" | "epoch"} side @param {number[]} [zoom] of the y axis
+ * @returns {import("./chart.js").Painted | string} */
 function paint(plot, metric, side, zoom) {
   const clocks = readClocks(plot);
   const area = inside(plot, 44, 8);
@@ -97,9 +98,9 @@ function paint(plot, metric, side, zoom) {
       act: () => openSpike(run, step),
     })),
   );
-  /** @type {import("./chart.js").Painted} */
-  const painted = {
+  return {
     area,
+    remark: state.x !== "step" && clocks[0] === STEPS ? `by step: no ${state.x} axis is known` : "",
     steps,
     valueAt: y.invert,
     stops: curves.find((curve) => !curve.superseded)?.points.last,
@@ -119,8 +120,6 @@ function paint(plot, metric, side, zoom) {
       return !!hit;
     },
   };
-  if (state.x !== "step" && clocks[0] === STEPS) painted.remark = `by step: no ${state.x} axis is known`;
-  return painted;
 }
 
 /** The extremes within `span`. A point outside it counts for where its line crosses the edge.
@@ -150,21 +149,19 @@ function drawEpochs(context, area, x) {
  */
 function drawCurve(context, area, { view, passes, points, stroke, dash }, x, y) {
   const { first, last, mean, min, max, count, nonfinite, smooth } = points;
-  const middle = (/** @type {number} */ i) => x((first[i] + last[i]) / 2);
+  const middles = first.map((step, i) => x((step + last[i]) / 2));
   const sparse = mean.length < (area.right - area.left) / 9;
-  nonFiniteTicks(context, area, nonfinite, middle);
+  nonFiniteTicks(context, area, nonfinite, middles);
   if (passes) {
     Object.assign(context, { fillStyle: stroke, globalAlpha: sparse ? 0.4 : 0.2 });
-    for (let i = 0; i < mean.length; i++)
-      context.fillRect(middle(i) - 1.5, y(max[i]), 3, y(min[i]) - y(max[i]));
+    for (const [i, at] of middles.entries()) context.fillRect(at - 1.5, y(max[i]), 3, y(min[i]) - y(max[i]));
     context.globalAlpha = 1;
-    line(context, mean.length, middle, (i) => y(mean[i]), { stroke, dash, width: 1, dots: sparse });
-    return;
+    return line(context, middles, mean.map(y), { stroke, dash, width: 1, dots: sparse });
   }
   if (smooth || count.some((n) => n > 1)) envelope(context, points, x, y, stroke, smooth ? 0.3 : 0.45);
   const emphasis = view === "batch" ? { width: 1, alpha: state.view === "both" ? 0.55 : 1 } : { width: 1.6 };
   const style = { stroke, dash, ...emphasis, dots: view === "epoch" && sparse };
-  line(context, mean.length, smooth ? (i) => x(last[i]) : middle, (i) => y((smooth ?? mean)[i]), style);
+  line(context, smooth ? last.map(x) : middles, (smooth ?? mean).map(y), style);
 }
 
 /** A spike is one pixel wide, so the read-out snaps to one that is close.
@@ -209,16 +206,12 @@ function describe(curve, index, step, spike) {
 
 /** @param {Curve[]} curves */
 function tableOf(curves) {
-  const columns = ["first", "last", "count", "mean", "min", "max", "nonfinite"];
-  if (curves.some(({ points }) => points.smooth)) columns.push("smooth");
-  const rows = curves.flatMap(({ run, name, split, view, superseded, points }) =>
-    Array.from(points.last, (_, i) => [
-      ...[run.name, name, split, view, Number(superseded)],
-      ...columns.map((column) => points[column]?.[i] ?? ""),
-    ]),
-  );
-  return [
-    ["run", "name", "split", "view", "superseded", "first_step", "last_step", ...columns.slice(2)],
-    ...rows,
-  ];
+  const smoothed = curves.some(({ points }) => points.smooth);
+  const parts = curves.map(({ run, name, split, view, superseded, points }) => {
+    const { first, last, count, mean, min, max, nonfinite, smooth = "" } = points;
+    const curve = { run: run.name, name, split, view, superseded: Number(superseded) };
+    const figures = { count, mean, min, max, nonfinite, ...(smoothed && { smooth }) };
+    return { ...curve, first_step: first, last_step: last, ...figures };
+  });
+  return stacked(...parts);
 }

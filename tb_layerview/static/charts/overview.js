@@ -6,18 +6,9 @@ import { withoutUsualPrefix } from "../model/names.js";
 import { eventsNear } from "../model/run.js";
 import { nearest } from "../model/sorted.js";
 import { STATISTICS } from "../model/statistics.js";
-import { labelOf, state } from "../state.js";
+import { labelOf, runNamed, state } from "../state.js";
 import { clipped, line, rule, xAxis } from "./drawing.js";
-import {
-  cellText,
-  columnAt,
-  drawCells,
-  drawLegend,
-  drawRowNames,
-  LEGEND_HEIGHT,
-  namesWidth,
-  rowAt,
-} from "./heat.js";
+import * as heat from "./heat.js";
 import { runMarks } from "./marks.js";
 import { color, runColor } from "./palette.js";
 import { counting, linear, logarithmic, range } from "./scales.js";
@@ -30,7 +21,7 @@ import { readGrids, runsOf, shadesOf, sourceName, tonesOf, valueName } from "./s
  *   `absent` says why there may be nothing to draw
  */
 
-const MARGINS = 2 + 18 + LEGEND_HEIGHT;
+const MARGINS = 2 + 18 + heat.LEGEND_HEIGHT;
 
 /** The height of a row, such that the names of a screenful can all be read. @param {number} rows */
 export function pitchOf(rows) {
@@ -81,25 +72,23 @@ function paintHeat(plot, subject, index, names) {
   const { layers, statistic, ratio, runs } = subject;
   const all = readGrids(plot, subject);
   const grid = all[index];
-  if (!grid)
-    return ratio && layers.length
-      ? "These runs have no snapshots of this at the same steps."
-      : subject.absent;
+  if (!grid && ratio && layers.length) return "These runs have no snapshots of this at the same steps.";
+  if (!grid) return subject.absent;
   const { context } = plot;
-  const area = areaOf(plot, Math.max(namesWidth(context, names, Math.min(plot.width * 0.35, 260)), 44));
+  const area = areaOf(plot, Math.max(heat.namesWidth(context, names, Math.min(plot.width * 0.35, 260)), 44));
   const x = counting(domain(), area.left, area.right);
   const shades = shadesOf(subject, all);
-  const run = state.loaded.find(({ name }) => name === runs[index]) ?? state.loaded[0];
-  drawCells(context, area, grid, x.at, shades);
+  const run = runNamed(runs[index]) ?? state.loaded[0];
+  heat.drawCells(context, area, grid, x.at, shades);
   clipped(context, area, () => runMarks(context, area, run, x.at));
-  drawRowNames(context, area, names, tonesOf(layers, runsOf(subject, index)));
+  heat.drawRowNames(context, area, names, tonesOf(layers, runsOf(subject, index)));
   xAxis(context, area, x);
-  drawLegend(context, area, shades);
+  heat.drawLegend(context, area, shades);
 
   const merging = grid.merged && `a cell is the ${ratio ? "last" : "largest"} of its steps`;
   return {
     area,
-    steps: { at: x.at, invert: x.invert },
+    steps: x,
     stops: grid.steps,
     rows: layers.length,
     runs: runsOf(subject, index),
@@ -109,23 +98,20 @@ function paintHeat(plot, subject, index, names) {
       ...layers.map((node, row) => [node.path, ...Array.from(grid.steps, (_, i) => grid.written(row, i))]),
     ],
     tip(at, y) {
-      const row = rowAt(area, layers.length, y);
+      const row = heat.rowAt(area, layers.length, y);
       if (row === undefined) return undefined;
-      const i = columnAt(grid, row, x, at);
+      const i = heat.columnAt(grid, row, x, at);
       const steps = [...new Set([grid.first[i], grid.last[i]])].map(whole);
       const rows = [
         { name: steps.length > 1 ? "Steps" : "Step", value: steps.join(" to ") },
-        { name: valueName(subject), value: cellText(grid.value(row, i)) },
+        { name: valueName(subject), value: heat.cellText(grid.value(row, i)) },
       ];
-      return {
-        title: layers[row].path,
-        rows,
-        notes: eventsNear(run, x.invert(at), x.invert(at + 4) - x.invert(at)),
-      };
+      const notes = eventsNear(run, x.invert(at), x.invert(at + 4) - x.invert(at));
+      return { title: layers[row].path, rows, notes };
     },
     click(at, y) {
-      const row = rowAt(area, layers.length, y);
-      if (row !== undefined) goTo(layers[row].path, grid.steps[columnAt(grid, row, x, at)]);
+      const row = heat.rowAt(area, layers.length, y);
+      if (row !== undefined) goTo(layers[row].path, grid.steps[heat.columnAt(grid, row, x, at)]);
       return row !== undefined;
     },
   };
@@ -141,7 +127,7 @@ function paintProfile(plot, subject) {
   const { context } = plot;
   const { names } = namesOf(subject);
   const wide = plot.width > 500;
-  const area = areaOf(plot, wide ? namesWidth(context, names, 260) : 6);
+  const area = areaOf(plot, wide ? heat.namesWidth(context, names, 260) : 6);
   const columns = all.map((grid) => nearest(grid.steps, state.hover ?? cursorStep()));
   const valuesAt = (/** @type {number} */ row) => all.map((grid, i) => grid.value(row, columns[i]));
   // The scale spans all steps, so that the profile moves against a steady axis.
@@ -153,14 +139,12 @@ function paintProfile(plot, subject) {
     : logarithmic(low <= high ? [low, high] : [1, 10], area.left, area.right);
   const y = (/** @type {number} */ row) =>
     area.top + ((row + 0.5) * (area.bottom - area.top)) / layers.length;
-  for (const { value } of x.ticks(Math.max((area.right - area.left) / 70, 2.5)))
-    rule(
-      context,
-      [x.at(value), area.top, x.at(value), area.bottom],
-      color(ratio && value === 1 ? "line" : "grid"),
-    );
+  for (const { value } of x.ticks(Math.max((area.right - area.left) / 70, 2.5))) {
+    const stroke = color(ratio && value === 1 ? "line" : "grid");
+    rule(context, [x.at(value), area.top, x.at(value), area.bottom], stroke);
+  }
   xAxis(context, area, x);
-  if (wide) drawRowNames(context, area, names);
+  if (wide) heat.drawRowNames(context, area, names);
   const legend = all.map((grid, i) => ({
     text: `${ratio ? "ratio" : labelOf(grid.run)} at step ${whole(grid.steps[columns[i]])}`,
     stroke: ratio ? color("text") : runColor(grid.run),
@@ -168,12 +152,8 @@ function paintProfile(plot, subject) {
   for (const [i, grid] of all.entries()) {
     const present = [...layers.keys()].filter((row) => !Number.isNaN(grid.value(row, columns[i])));
     const isZero = (/** @type {number} */ row) => !shares && grid.value(row, columns[i]) === 0;
-    const across = (/** @type {number} */ n) =>
-      isZero(present[n]) ? Number.NaN : x.at(grid.value(present[n], columns[i]));
-    line(context, present.length, across, (n) => y(present[n]), {
-      stroke: legend[i].stroke,
-      dots: layers.length <= 60,
-    });
+    const xs = present.map((row) => (isZero(row) ? Number.NaN : x.at(grid.value(row, columns[i]))));
+    line(context, xs, present.map(y), { stroke: legend[i].stroke, dots: layers.length <= 60 });
     context.fillStyle = color("zero");
     for (const row of present.filter(isZero)) context.fillRect(area.left, y(row) - 2, 5, 4);
     context.fillStyle = color("nonfinite");
@@ -192,13 +172,13 @@ function paintProfile(plot, subject) {
       ...layers.map((node, row) => [node.path, ...all.map((grid, i) => grid.written(row, columns[i]))]),
     ],
     tip(_, at) {
-      const row = rowAt(area, layers.length, at);
+      const row = heat.rowAt(area, layers.length, at);
       if (row === undefined) return undefined;
-      const rows = valuesAt(row).map((value, i) => ({ name: legend[i].text, value: cellText(value) }));
+      const rows = valuesAt(row).map((value, i) => ({ name: legend[i].text, value: heat.cellText(value) }));
       return { title: layers[row].path, rows };
     },
     click(_, at) {
-      const row = rowAt(area, layers.length, at);
+      const row = heat.rowAt(area, layers.length, at);
       if (row !== undefined) goTo(layers[row].path, step);
       return true;
     },

@@ -10,7 +10,8 @@ const resolved = new Map();
 export function color(name) {
   const key = `${state.dark}${name}`;
   if (!resolved.has(key)) {
-    resolved.set(key, getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim());
+    const both = getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
+    resolved.set(key, both.match(/#\w+/g)?.[Number(state.dark)] ?? "");
   }
   return resolved.get(key) ?? "";
 }

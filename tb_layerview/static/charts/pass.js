@@ -1,6 +1,6 @@
 // The batches of one validation or test pass.
 
-import { exact, whole } from "../model/format.js";
+import { exact, stacked, whole } from "../model/format.js";
 import { nearest } from "../model/sorted.js";
 import { labelOf } from "../state.js";
 import { enlarge } from "./chart.js";
@@ -22,24 +22,17 @@ export function openPass(run, name, split, step) {
       const area = inside(plot);
       const x = counting(padded([1, last[frame.rows - 1]], 0.02), area.left, area.right);
       const y = valueScale(area, [min, max]);
-      const across = (/** @type {number} */ i) => x.at(last[i]);
       yAxis(plot.context, area, y);
       xAxis(plot.context, area, x, "batch");
       envelope(plot.context, frame.columns, x.at, y.at, runColor(run));
-      line(plot.context, frame.rows, across, (i) => y.at(mean[i]), {
-        stroke: runColor(run),
-        dots: frame.rows < 200,
-      });
-      nonFiniteTicks(plot.context, area, nonfinite, across);
+      line(plot.context, last.map(x.at), mean.map(y.at), { stroke: runColor(run), dots: frame.rows < 200 });
+      nonFiniteTicks(plot.context, area, nonfinite, last.map(x.at));
       return {
         area,
         step: frame.meta.step,
         runs: [run],
         remark: `after step ${whole(frame.meta.step)}`,
-        table: () => [
-          ["step", "first_batch", "last_batch", "mean", "min", "max"],
-          ...Array.from(last, (_, i) => [frame.meta.step, first[i], last[i], mean[i], min[i], max[i]]),
-        ],
+        table: () => stacked({ step: frame.meta.step, first_batch: first, last_batch: last, mean, min, max }),
         tip(at) {
           const i = nearest(last, x.invert(at));
           const title =

@@ -6,6 +6,7 @@ import { areUnlike } from "../model/history.js";
 import { withoutPrefix } from "../model/names.js";
 import { nearest } from "../model/sorted.js";
 import { STATISTICS } from "../model/statistics.js";
+import { state } from "../state.js";
 import { clipped, inside, line, nonFiniteTicks, xAxis, yAxis } from "./drawing.js";
 import { cellText } from "./heat.js";
 import { color, depthColor, runColor } from "./palette.js";
@@ -17,12 +18,15 @@ import { readGrids, valueName } from "./subject.js";
 const MOST_IN_TIP = 6;
 
 /**
- * @param {Omit<import("./subject.js").Subject, "layers"> & {layers: ModelNode[]}} subject @param {string} of whom, for the title
+ * @param {string} statistic @param {(ModelNode | undefined)[]} peers @param {string} of whom, for the title
  * @param {ModelNode} [chosen] the one to set against the others
  * @returns {import("./chart.js").Spec}
  */
-export function peersSpec(subject, of, chosen) {
-  const { layers, statistic, runs } = subject;
+export function peersSpec(statistic, peers, of, chosen) {
+  const layers = peers.flatMap((layer) => layer ?? []);
+  const { inRun } = chosen ?? layers[0];
+  const runs = [inRun.has(state.base) ? state.base : [...inRun.keys()][0]];
+  const subject = { statistic, layers, runs };
   const { names } = withoutPrefix(layers.map(({ path }) => path));
   const guide = chosen ? "its peers in grey" : "a line for each block, the first darkest";
   const title = `${valueName(subject)} of ${of}`;
@@ -44,37 +48,25 @@ export function peersSpec(subject, of, chosen) {
         shares || span[0] > span[1]
           ? linear([-0.04, 1.04], area.bottom, area.top)
           : logarithmic(span, area.bottom, area.top);
-      const strokes = layers.map((layer, row) =>
-        chosen
-          ? layer === chosen
-            ? runColor(runs[0])
-            : color("superseded")
-          : depthColor(row / layers.length),
-      );
-      const across = (/** @type {number} */ i) => x.at(grid.steps[i]);
+      const strokes = layers.map((layer, row) => {
+        if (!chosen) return depthColor(row / layers.length);
+        return layer === chosen ? runColor(runs[0]) : color("superseded");
+      });
+      const xs = Array.from(grid.steps, x.at);
+      const isChosen = (/** @type {number} */ row) => Number(layers[row] === chosen);
       yAxis(context, area, y);
       xAxis(context, area, x);
       clipped(context, area, () => {
-        for (const row of [...layers.keys()].sort(
-          (a, b) => Number(layers[a] === chosen) - Number(layers[b] === chosen),
-        )) {
-          const emphasis = layers[row] === chosen ? { width: 1.6 } : { width: 1, alpha: chosen ? 0.4 : 0.85 };
+        for (const row of [...layers.keys()].sort((a, b) => isChosen(a) - isChosen(b))) {
+          const emphasis = isChosen(row) ? { width: 1.6 } : { width: 1, alpha: chosen ? 0.4 : 0.85 };
           const own = values[row];
           const apart = (/** @type {number} */ i) =>
             grid.first[i] - grid.last[i - 1] > 1 && areUnlike(own[i - 1], own[i], shares);
           const order = [...own.keys()].flatMap((i) => (apart(i) ? [-1, i] : [i]));
-          line(
-            context,
-            order.length,
-            (i) => across(order[i]),
-            (i) => y.at(own[order[i]]),
-            {
-              stroke: strokes[row],
-              ...emphasis,
-            },
-          );
-          const broken = values[row].map((value) => Number(value === Infinity));
-          nonFiniteTicks(context, area, broken, across);
+          const [across, up] = [order.map((i) => xs[i]), order.map((i) => y.at(own[i]))];
+          line(context, across, up, { stroke: strokes[row], ...emphasis });
+          const broken = own.map((value) => Number(value === Infinity));
+          nonFiniteTicks(context, area, broken, xs);
         }
       });
       /** The rows, nearest to a point first. @param {number} i @param {number} height */

@@ -1,20 +1,20 @@
 // The picture of a weight, at the cursor or as shortly before it as TensorBoard has kept one.
 
-import { number, whole } from "../model/format.js";
+import { number, stacked, whole } from "../model/format.js";
 import { labelOf, state } from "../state.js";
 
 const MARGIN = 2;
 
-/** @type {WeakMap<object, {image: ImageBitmap | null | undefined, decoded: Promise<unknown>}>} */
-const decodings = new WeakMap();
+/** @type {WeakMap<object, ImageBitmap | null>} Null for one that cannot be decoded. */
+const images = new WeakMap();
 
-/** @param {import("./chart.js").Plot} plot @param {import("./tensors.js").Source} source
+/** Of the first source. @param {import("./chart.js").Plot} plot @param {import("./tensors.js").Source[]} sources
  * @returns {import("./chart.js").Painted | string} */
-export function paintPicture(plot, { run, path, split }) {
+export function paintPicture(plot, [{ run, path, split }]) {
   const meta = plot.read("picture", { run, path, split }, { step: state.step ?? undefined })?.meta;
   if (!meta?.png) return "No picture was written.";
-  const { image, decoded } = decoding(meta);
-  if (image === undefined) plot.waitFor(decoded);
+  const image = images.get(meta);
+  if (image === undefined) plot.waitFor(decode(meta));
   if (!image) return "The picture is damaged.";
 
   const fit = Math.min((plot.width - 2 * MARGIN) / image.width, (plot.height - 2 * MARGIN) / image.height);
@@ -40,26 +40,12 @@ export function paintPicture(plot, { run, path, split }) {
     runs: [run],
     remark: `step ${whole(meta.step)}${meta.limit === null ? "" : `, ±${limit}`}`,
     tip: () => ({ title: `${labelOf(run)}, step ${whole(meta.step)}`, rows }),
-    table: () => [
-      ["run", "path", "step", "colour limit"],
-      [run, path, meta.step, meta.limit ?? ""],
-    ],
+    table: () => stacked({ run, path, step: meta.step, "colour limit": meta.limit ?? "" }),
   };
 }
 
-/** `image` is undefined until it is decoded, and null if that fails. @param {{png: string}} meta */
-function decoding(meta) {
-  const known = decodings.get(meta);
-  if (known) return known;
+/** @param {{png: string}} meta */
+async function decode(meta) {
   const bytes = Uint8Array.from(atob(meta.png), (character) => character.charCodeAt(0));
-  const entry = {
-    image: /** @type {ImageBitmap | null | undefined} */ (undefined),
-    decoded: createImageBitmap(new Blob([bytes]))
-      .catch(() => null)
-      .then((image) => {
-        entry.image = image;
-      }),
-  };
-  decodings.set(meta, entry);
-  return entry;
+  images.set(meta, await createImageBitmap(new Blob([bytes])).catch(() => null));
 }

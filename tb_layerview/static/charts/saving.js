@@ -43,12 +43,8 @@ export function savePng(title, size, paint) {
     label(context, text, x + 20, y);
   }
   context.fillStyle = color("muted");
-  context.fillText(
-    [...new Set(about)].filter(Boolean).join(" · "),
-    MARGIN,
-    MARGIN + 1.5 * LINE,
-    width - 2 * MARGIN,
-  );
+  const subtitle = [...new Set(about)].filter(Boolean).join(" · ");
+  context.fillText(subtitle, MARGIN, MARGIN + 1.5 * LINE, width - 2 * MARGIN);
   Object.assign(context, { font: `600 ${FONT.replace("10px", "12px")}`, fillStyle: color("text") });
   context.fillText(title, MARGIN, MARGIN + 0.5 * LINE, width - 2 * MARGIN);
   context.canvas.toBlob((blob) => blob && download(title, painted, "png", blob));
@@ -82,11 +78,8 @@ function legendOf({ legend, tip, area }) {
 /** @param {string} title @param {Painted} painted @param {string} extension @param {Blob} blob */
 function download(title, painted, extension, blob) {
   const { runs, steps } = subjectOf(painted);
-  const name = fileName([
-    runs.length > 2 ? `${runs[0]} and more` : runs.join(" "),
-    title,
-    steps.replaceAll(",", ""),
-  ]);
+  const whose = runs.length > 2 ? `${runs[0]} and more` : runs.join(" ");
+  const name = fileName([whose, title, steps.replaceAll(",", "")]);
   const href = URL.createObjectURL(blob);
   h("a", { href, download: `${name}.${extension}` }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);

@@ -57,11 +57,8 @@ export function linear([low, high], from, to) {
       if (digits < 4 || plain.every(({ label }) => label.length <= LONGEST_LABEL)) return plain;
       const coarse = 10 ** Math.ceil(Math.log10(high - low));
       const offset = Number((Math.round((low + high) / 2 / coarse) * coarse).toPrecision(15));
-      return values.map((value) => ({
-        value,
-        offset,
-        label: number(Math.round((value - offset) / gap) * gap, 4),
-      }));
+      const rest = (/** @type {number} */ value) => Math.round((value - offset) / gap) * gap;
+      return values.map((value) => ({ value, offset, label: number(rest(value), 4) }));
     },
   };
 }
@@ -133,10 +130,8 @@ export function withTails(bulk, [least, most], from, to) {
       const { offset } = ticks[0] ?? {};
       const digits = Math.max(Math.ceil(Math.log10(Math.abs(low - (offset ?? 0)) / width)) + 1, 2);
       const ends = [least, most].filter((_, i) => far[i]);
-      return [
-        ...ends.map((value) => ({ value, offset, label: number(value - (offset ?? 0), digits) })),
-        ...ticks,
-      ];
+      const outer = ends.map((value) => ({ value, offset, label: number(value - (offset ?? 0), digits) }));
+      return [...outer, ...ticks];
     },
     breaks: [start, end].filter((_, i) => far[i]),
   };

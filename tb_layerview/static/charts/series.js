@@ -22,13 +22,7 @@ const BUCKETS = 800;
 
 /** Solid, dashed, dotted, and then a dash with more and more dots. @param {number} index */
 const dashes = (index) =>
-  [[], [5, 3], [1, 3]][index] ?? [
-    7,
-    2,
-    ...Array(index - 2)
-      .fill([1, 2])
-      .flat(),
-  ];
+  [[], [5, 3], [1, 3]][index] ?? [7, 2, ...Array.from({ length: index - 2 }, () => [1, 2]).flat()];
 
 /** One run tells its curves apart by colour; several runs keep their colours and use dashes.
  * @param {string} run @param {number} index */
@@ -60,19 +54,10 @@ export function curveKeys({ scalars }, side) {
         )
         .map(({ split, view }) => {
           const pair = scalars.length > 1;
-          const text = pair
-            ? ["before clipping", "after"][n]
-            : view === "running"
-              ? `${split}, running`
-              : split;
-          return {
-            run,
-            name,
-            split,
-            view,
-            text,
-            ...strokeOf(run.name, splits.indexOf(split) + (pair ? 1 - n : 0)),
-          };
+          const own = view === "running" ? `${split}, running` : split;
+          const text = pair ? ["before clipping", "after"][n] : own;
+          const style = strokeOf(run.name, splits.indexOf(split) + (pair ? 1 - n : 0));
+          return { run, name, split, view, text, ...style };
         }),
     ),
   );
@@ -99,11 +84,8 @@ export function readCurves(plot, key, clock, span) {
   const percent = Math.min(Math.max(Math.round(state.smoothing * 100), 0), 99);
   const window = percent && split === "train" && view !== "epoch" ? { ...steps, smoothing: percent } : steps;
   return (state.superseded && run.resumes.length ? [true, false] : [false]).flatMap((superseded) => {
-    const frame = plot.read(
-      "scalars",
-      { run: run.name, name, split, view, superseded, buckets: BUCKETS },
-      window,
-    );
+    const params = { run: run.name, name, split, view, superseded, buckets: BUCKETS };
+    const frame = plot.read("scalars", params, window);
     if (!frame?.rows) return [];
     const passes = frame.meta.repeated && split !== "train" && view !== "epoch" && !superseded;
     const style = superseded ? { stroke: color("superseded"), dash: [] } : {};

@@ -3,22 +3,10 @@
 import { cursorStep, domain, moveCursor } from "../actions.js";
 import { whole } from "../model/format.js";
 import { calmSpan } from "../model/history.js";
-import { nearest } from "../model/sorted.js";
 import { clipped, inside, xAxis, yAxis } from "./drawing.js";
 import { color, runColor } from "./palette.js";
 import { counting, range } from "./scales.js";
-import {
-  datedHeadline,
-  drawFloat16,
-  headline,
-  legendOf,
-  nothingIn,
-  onAxis,
-  readSnapshots,
-  statisticsTip,
-  tensorScale,
-  viewWindow,
-} from "./tensors.js";
+import * as tensors from "./tensors.js";
 
 /**
  * @typedef {import("./chart.js").Plot} Plot @typedef {import("./chart.js").Painted} Painted
@@ -29,11 +17,11 @@ import {
 
 /** @param {Plot} plot @param {Source[]} sources @returns {Painted | string} */
 export function paintHistogram(plot, sources) {
-  const all = readSnapshots(plot, "histogram", sources, {}, { step: cursorStep() });
+  const all = tensors.read(plot, "histogram", sources, {}, cursorStep());
   const lost = all.every(({ rows, columns }) => columns.nonfinite[rows - 1] === columns.size[rows - 1]);
   if (all.length && lost && all[0].columns.size.at(-1))
     return `Every element is NaN or Inf at step ${whole(all[0].columns.steps[all[0].rows - 1])}.`;
-  if (nothingIn(all)) return nothingIn(all);
+  if (tensors.nothingIn(all)) return tensors.nothingIn(all);
   const { context } = plot;
   const area = inside(plot, 8);
   const x = scaleFor(all, area);
@@ -49,42 +37,35 @@ export function paintHistogram(plot, sources) {
   clipped(context, area, () => {
     if (all.length === 1 && all[0].rows > 1)
       drawOutline(context, outlines[0][0], area.bottom, gain, color("superseded"), 0.25);
-    for (const [n, { source, rows }] of all.entries()) {
-      drawOutline(
-        context,
-        outlines[n][rows - 1],
-        area.bottom,
-        gain,
-        runColor(source.run),
-        all.length > 1 ? 0.15 : 0.35,
-      );
-    }
+    const alpha = all.length > 1 ? 0.15 : 0.35;
+    for (const [n, { source, rows }] of all.entries())
+      drawOutline(context, outlines[n][rows - 1], area.bottom, gain, runColor(source.run), alpha);
   });
-  drawFloat16(plot, area, x, "x");
+  tensors.drawFloat16(plot, area, x, "x");
   const latest = all.map(({ rows }) => rows - 1);
-  const step = `step ${whole(all[0].columns.steps[latest[0]])}`;
+  const { steps, nonfinite, neighbours } = all[0].columns;
+  const trouble = nonfinite[latest[0]] > 0 ? `${tensors.headline(all[0], latest[0])}, ` : "";
   return {
     area,
-    step: all[0].columns.steps[latest[0]],
-    legend: legendOf(all),
-    stops: all[0].columns.neighbours.slice(-2),
-    remark: all[0].columns.nonfinite[latest[0]] > 0 ? `${headline(all[0], latest[0])}, ${step}` : step,
-    tip: () => statisticsTip(all, latest),
+    step: steps[latest[0]],
+    legend: tensors.legendOf(all),
+    stops: neighbours.slice(-2),
+    remark: `${trouble}step ${whole(steps[latest[0]])}`,
+    tip: () => tensors.statisticsTip(all, latest),
     table: () => tableOf(all),
   };
 }
 
 /** @param {Plot} plot @param {Source[]} sources @returns {Painted | string} */
 export function paintRidges(plot, sources) {
-  const all = readSnapshots(plot, "ridges", sources, { buckets: plot.large ? 48 : 16 }, viewWindow());
-  if (nothingIn(all)) return nothingIn(all);
+  const all = tensors.read(plot, "ridges", sources, { buckets: plot.large ? 48 : 16 });
+  if (tensors.nothingIn(all)) return tensors.nothingIn(all);
   const { context } = plot;
   const area = inside(plot);
   const rise = (area.bottom - area.top) * (plot.large ? 0.16 : 0.3);
   const x = scaleFor(all, area);
   const y = counting(domain(), area.top + rise, area.bottom);
-  const closest = (/** @type {number} */ step) => all.map(({ columns }) => nearest(columns.steps, step));
-  const marked = closest(cursorStep());
+  const marked = tensors.closest(all, cursorStep());
   yAxis(context, area, y);
   xAxis(context, area, x);
   clipped(context, area, () => {
@@ -101,16 +82,13 @@ export function paintRidges(plot, sources) {
       }
     }
   });
-  drawFloat16(plot, area, x, "x");
+  tensors.drawFloat16(plot, area, x, "x");
   return {
+    ...tensors.overSteps(all, (_, at) => y.invert(at)),
     area,
-    stops: all[0].columns.steps,
-    legend: legendOf(all),
-    remark: all.length === 1 ? datedHeadline(all[0], marked[0]) : "",
-    tip: (_, at) => statisticsTip(all, closest(y.invert(at))),
     table: () => tableOf(all),
     click(_, at) {
-      moveCursor(all[0].columns.steps[closest(y.invert(at))[0]]);
+      moveCursor(all[0].columns.steps[tensors.closest(all, y.invert(at))[0]]);
       return true;
     },
   };
@@ -122,7 +100,7 @@ function scaleFor(all, area) {
     const [lows, highs] = [0, 1].map((end) => bulk.filter((_, i) => i % 2 === end));
     return calmSpan(steps, lows, highs);
   });
-  return tensorScale(range(bulks), range(all.map(({ columns }) => columns.edges)), area.left, area.right);
+  return tensors.scale(range(bulks), range(all.map(({ columns }) => columns.edges)), area.left, area.right);
 }
 
 /** @param {Snapshots} snapshots @param {number} i @returns {Bin[]} */
@@ -143,10 +121,8 @@ function outline(snapshots, i, x, least = 2) {
   const total = bins.reduce((sum, bin) => sum + bin.count, 0) || 1;
   const tails = bins.filter((bin) => bin.tail && bin.count);
   const bulk = bins.filter((bin) => !bin.tail);
-  const narrowest = Math.max(
-    least,
-    (x.at(bulk[bulk.length - 1]?.high) - x.at(bulk[0]?.low)) / (2 * Math.sqrt(total)),
-  );
+  const width = x.at(bulk[bulk.length - 1]?.high) - x.at(bulk[0]?.low);
+  const narrowest = Math.max(least, width / (2 * Math.sqrt(total)));
   const bars = [];
   let [left, count] = [x.at(bulk[0]?.low), 0];
   for (const [j, bin] of bulk.entries()) {
@@ -188,5 +164,5 @@ function tableOf(all) {
       binsOf(snapshots, i).map((bin) => [run, path, kind, split, step, bin.low, bin.high, bin.count]),
     );
   });
-  return [["run", "path", "kind", "split", "step", onAxis("low"), onAxis("high"), "count"], ...rows];
+  return [["run", "path", "kind", "split", "step", ...["low", "high"].map(tensors.onAxis), "count"], ...rows];
 }

@@ -7,7 +7,7 @@ import { withoutPrefix } from "../model/names.js";
 import { nearest } from "../model/sorted.js";
 import { labelOf } from "../state.js";
 import { enlarge } from "./chart.js";
-import { label, line, rule, xAxis } from "./drawing.js";
+import { inside, label, line, rule, xAxis } from "./drawing.js";
 import { cellText, drawCells, drawLegend, drawRowNames, LEGEND_HEIGHT, rowAt, shadesFor } from "./heat.js";
 import { color, runColor } from "./palette.js";
 import { counting, linear, padded, range } from "./scales.js";
@@ -16,9 +16,7 @@ const LOSS_HEIGHT = 64;
 
 /** @param {import("../model/run.js").Run} run @param {number} step */
 export function openSpike(run, step) {
-  const { cause, value, baseline, epoch, batch, layers } = run
-    .marks("Spike")
-    .find((mark) => mark.step === step);
+  const { cause, value, baseline, epoch, batch, layers } = run.marks("Spike").find((it) => it.step === step);
   const where =
     epoch === undefined || batch === undefined
       ? ""
@@ -48,12 +46,7 @@ function paint(plot, run, step) {
   const { steps, losses, norms } = frame.columns;
   /** @type {string[]} */
   const paths = frame.meta.paths;
-  const area = {
-    left: 190,
-    right: plot.width - 8,
-    top: LOSS_HEIGHT + 8,
-    bottom: plot.height - 18 - LEGEND_HEIGHT,
-  };
+  const area = inside({ ...plot, height: plot.height - LEGEND_HEIGHT }, 190, LOSS_HEIGHT + 8);
   const x = counting(padded([steps[0], steps[frame.rows - 1]], 0), area.left, area.right);
   const value = (/** @type {number} */ row, /** @type {number} */ column) =>
     norms[column * paths.length + row];
@@ -66,19 +59,13 @@ function paint(plot, run, step) {
   const y = linear(padded(range([losses])), LOSS_HEIGHT, 4);
   label(context, "loss", area.left - 7, LOSS_HEIGHT / 2, "right", color("text"));
   rule(context, [x.at(step), 0, x.at(step), area.top], color("warning"), [3, 2]);
-  line(
-    context,
-    frame.rows,
-    (i) => x.at(steps[i]),
-    (i) => y.at(losses[i]),
-    { stroke: runColor(run), dots: true },
-  );
+  line(context, steps.map(x.at), losses.map(y.at), { stroke: runColor(run), dots: true });
 
   const cellAt = (/** @type {number} */ at, /** @type {number} */ height) =>
     /** @type {const} */ ([rowAt(area, paths.length, height), nearest(steps, x.invert(at))]);
   return {
     area,
-    steps: { at: x.at, invert: x.invert },
+    steps: x,
     stops: steps,
     step,
     runs: [run],
@@ -94,10 +81,8 @@ function paint(plot, run, step) {
     tip(at, height) {
       const [row, i] = cellAt(at, height);
       const layer = row === undefined ? [] : [{ name: paths[row], value: cellText(value(row, i)) }];
-      return {
-        title: `Step ${whole(steps[i])}`,
-        rows: [{ name: "loss", value: exact(losses[i]) }, ...layer],
-      };
+      const rows = [{ name: "loss", value: exact(losses[i]) }, ...layer];
+      return { title: `Step ${whole(steps[i])}`, rows };
     },
     click(at, height) {
       const [row, i] = cellAt(at, height);

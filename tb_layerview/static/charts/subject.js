@@ -4,7 +4,7 @@ import { zoomWindow } from "../actions.js";
 import { againstHistory, divide, pick } from "../model/grids.js";
 import { lineage, splitFor } from "../model/layers.js";
 import { kindsOf, STATISTICS } from "../model/statistics.js";
-import { labelOf, outline, state } from "../state.js";
+import { labelOf, outline, same, state } from "../state.js";
 import { shadesFor } from "./heat.js";
 
 /**
@@ -45,7 +45,7 @@ export function readGrids(plot, subject) {
     return plot.read("overview", { ...params, ...shared }, zoomWindow());
   });
   const before = known.get(subject);
-  if (before?.frames.every((frame, i) => frame === frames[i])) return before.grids;
+  if (before && same(before.frames, frames)) return before.grids;
   const pathsIn = (/** @type {string} */ run) => layers.map((node) => node?.inRun.get(run)?.path);
   const picked = frames.map((frame, i) => (frame?.rows ? pick(frame, pathsIn(runs[i])) : undefined));
   const [under, over] = picked;
@@ -60,11 +60,8 @@ export function readGrids(plot, subject) {
 /** @param {Subject} subject @param {(Grid | undefined)[]} grids */
 export function shadesOf({ statistic, ratio, relative }, grids) {
   const type = relative ? "relative" : ratio ? "ratio" : STATISTICS[statistic].scale;
-  const shades = shadesFor(
-    grids.map((grid) => grid?.span ?? []),
-    type,
-  );
-  return { ...shades, exceeded: type !== "share" && grids.some((grid) => grid?.exceeded) };
+  const spans = grids.map((grid) => grid?.span ?? []);
+  return { ...shadesFor(spans, type), exceeded: type !== "share" && grids.some((grid) => grid?.exceeded) };
 }
 
 /** What the values are. @param {Subject} subject */

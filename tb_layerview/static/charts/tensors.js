@@ -2,7 +2,8 @@
 
 import { cursorStep, zoomWindow } from "../actions.js";
 import { exact, percent, whole } from "../model/format.js";
-import { labelOf, state } from "../state.js";
+import { nearest } from "../model/sorted.js";
+import { labelOf, runNamed, state } from "../state.js";
 import { label, rule } from "./drawing.js";
 import { color, runColor } from "./palette.js";
 import { decadeTicks, linear, padded, withTails } from "./scales.js";
@@ -26,16 +27,14 @@ const isLog = () => state.axis === "log";
 export const onAxis = (name) => (isLog() ? `log2_abs_${name}` : name);
 
 /** @param {import("./chart.js").Plot} plot @param {string} route @param {Source[]} sources
- * @param {object} params @param {object} window @returns {Snapshots[]} */
-export function readSnapshots(plot, route, sources, params, window) {
+ * @param {object} params @param {number} [step] without it, those on view are read @returns {Snapshots[]} */
+export function read(plot, route, sources, params, step) {
+  const window = step === undefined ? { ...zoomWindow(), step: state.step ?? undefined } : { step };
   return sources.flatMap((source) => {
     const frame = plot.read(route, { ...source, ...params, log: isLog() }, window);
     return frame?.rows ? [{ ...frame, source }] : [];
   });
 }
-
-/** The zoom, and the cursor where it is set. */
-export const viewWindow = () => ({ ...zoomWindow(), step: state.step ?? undefined });
 
 /** Why there is nothing to draw, or "". @param {Snapshots[]} all */
 export function nothingIn(all) {
@@ -52,18 +51,15 @@ export const legendOf = (all) =>
 /** The scale of a tensor's values, or of their log2 magnitudes.
  * @param {number[]} bulk @param {number[]} extremes @param {number} from @param {number} to
  * @returns {import("./scales.js").Scale} */
-export function tensorScale(bulk, extremes, from, to) {
+export function scale(bulk, extremes, from, to) {
   if (!isLog()) return withTails(bulk, extremes, from, to);
   const [least, most] = extremes[0] <= extremes[1] ? extremes : [-14, 0];
   // One of float16's limits is always on view.
   const span = padded([Math.min(least, -14), Math.max(most, -24)], 0.05);
+  const decades = span.map((power) => power * LOG10_2);
   return {
     ...linear(span, from, to),
-    ticks: (count) =>
-      decadeTicks(
-        span.map((power) => power * LOG10_2),
-        count,
-      ).map((tick) => ({ ...tick, value: Math.log2(tick.value) })),
+    ticks: (count) => decadeTicks(decades, count).map((tick) => ({ ...tick, value: Math.log2(tick.value) })),
   };
 }
 
@@ -82,21 +78,28 @@ export function drawFloat16({ context, large }, area, scale, axis) {
   }
 }
 
+/** The snapshot of each of `all` that is nearest to a step. @param {Snapshots[]} all @param {number} step */
+export const closest = (all, step) => all.map(({ columns }) => nearest(columns.steps, step));
+
+/** What a chart of many snapshots says about them.
+ * @param {Snapshots[]} all @param {(x: number, y: number) => number} stepAt */
+export const overSteps = (all, stepAt) => ({
+  stops: all[0].columns.steps,
+  legend: legendOf(all),
+  remark: all.length === 1 ? datedHeadline(all[0], closest(all, cursorStep())[0]) : "",
+  tip: (/** @type {number} */ x, /** @type {number} */ y) => statisticsTip(all, closest(all, stepAt(x, y))),
+});
+
 /** The exact statistics of snapshot `indices[i]` of each of `all`.
  * @param {Snapshots[]} all @param {number[]} indices @returns {import("./chart.js").Tip} */
 export function statisticsTip(all, indices) {
-  const notes = all.some(({ meta }) => meta.estimated)
-    ? ["The shape is estimated, from a sample or from bins."]
-    : [];
+  const estimated = all.some(({ meta }) => meta.estimated);
+  const notes = estimated ? ["The shape is estimated, from a sample or from bins."] : [];
   const figures = all.map(({ columns }, n) => figuresOf(columns, indices[n]));
   const title = `Step ${whole(all[0].columns.steps[indices[0]])}`;
   if (all.length === 1) return { title, notes, rows: figures[0] };
-  const rows = all.flatMap(({ source, columns }, n) => [
-    {
-      name: labelOf(source.run),
-      color: runColor(source.run),
-      value: `step ${whole(columns.steps[indices[n]])}`,
-    },
+  const rows = all.flatMap(({ source: { run }, columns }, n) => [
+    { name: labelOf(run), color: runColor(run), value: `step ${whole(columns.steps[indices[n]])}` },
     ...figures[n].slice(0, all.length > 3 ? 2 : 6),
   ]);
   return { title, notes, rows };
@@ -104,21 +107,19 @@ export function statisticsTip(all, indices) {
 
 /** @param {Snapshots["columns"]} columns @param {number} i */
 function figuresOf(columns, i) {
-  const plain = (/** @type {string} */ name) => ({ name, value: exact(columns[name][i]) });
+  const plain = (/** @type {string} */ key, name = key) => ({ name, value: exact(columns[key][i]) });
   const share = (/** @type {string} */ name, /** @type {string} */ key, of = "size") =>
     columns[key][i] >= 0
       ? [{ name, value: `${whole(columns[key][i])} (${percent(columns[key][i] / (columns[of][i] || 1))})` }]
       : [];
   return [
-    ...["mean", "std", "min", "max"].map(plain),
+    ...["mean", "std", "min", "max"].map((key) => plain(key)),
     ...share("zeros", "zeros"),
     ...share("NaN or Inf", "nonfinite"),
     ...share("dead units", "dead", "units"),
     ...share("saturated units", "saturated", "units"),
     { name: "elements", value: whole(columns.size[i]) },
-    ...(columns.drift[i] >= 0
-      ? [{ name: "distance from step 0, sampled", value: exact(columns.drift[i]) }]
-      : []),
+    ...(columns.drift[i] >= 0 ? [plain("drift", "distance from step 0, sampled")] : []),
   ];
 }
 
@@ -133,9 +134,9 @@ export function headline({ columns: { size, zeros, nonfinite, dead, saturated, u
 
 /** A tensor's snapshots may end before the run's do, and its figure must not pass for a later one.
  * @param {Snapshots} snapshots @param {number} i */
-export function datedHeadline(snapshots, i) {
+function datedHeadline(snapshots, i) {
   const [text, step] = [headline(snapshots, i), snapshots.columns.steps[i]];
-  const newest = state.loaded.find(({ name }) => name === snapshots.source.run)?.last_snapshot ?? step;
+  const newest = runNamed(snapshots.source.run)?.last_snapshot ?? step;
   const isOld = i === snapshots.rows - 1 && step < Math.min(newest, cursorStep());
   return text && isOld ? `${text} at step ${whole(step)}` : text;
 }

@@ -2,9 +2,9 @@
 
 import { domain, zoomWindow } from "../actions.js";
 import { h } from "../dom.js";
-import { counted, exact, whole } from "../model/format.js";
+import { counted, exact, stacked, whole } from "../model/format.js";
 import { nearest } from "../model/sorted.js";
-import { labelOf, state } from "../state.js";
+import { labelOf, runNamed, state } from "../state.js";
 import { envelope } from "./curves.js";
 import { band, clipped, inside, label, line, nonFiniteTicks, xAxis, yAxis } from "./drawing.js";
 import { runMarks } from "./marks.js";
@@ -38,7 +38,7 @@ const AVERAGED_POINTS = 80;
  */
 export function stepAxis({ context }, area, name, spans) {
   const x = counting(domain(), area.left, area.right);
-  const run = state.loaded.find((each) => each.name === name);
+  const run = runNamed(name);
   clipped(context, area, () => {
     for (const [first, last] of spans) {
       const [left, right] = [Math.max(x.at(first - 1), area.left), Math.min(x.at(last), area.right)];
@@ -73,15 +73,15 @@ const ofChain = (column, { meta }, chain) => column.filter((_, i) => i % meta.sh
 
 /** @param {Frame} frame @returns {Points[]} */
 function chainsOf(frame) {
+  const keys = ["mean", "min", "max", "min_step", "max_step"];
   return Array.from({ length: frame.meta.shown }, (_, chain) =>
-    Object.fromEntries(
-      ["mean", "min", "max", "min_step", "max_step"].map((key) => [
-        key,
-        ofChain(frame.columns[key], frame, chain),
-      ]),
-    ),
+    Object.fromEntries(keys.map((key) => [key, ofChain(frame.columns[key], frame, chain)])),
   );
 }
+
+/** @param {Frame} frame @param {Points[]} chains the columns of each */
+const tableOf = ({ meta }, chains) =>
+  stacked(...chains.map((columns, i) => ({ name: meta.element, chain: meta.first_chain + i, ...columns })));
 
 /** @param {Subject} subject @returns {Spec} */
 export function traceSpec(subject) {
@@ -99,62 +99,43 @@ export function traceSpec(subject) {
       const frame = plot.read("trace", withChain(subject), window);
       if (!frame?.rows) return "There are no draws at these steps.";
       const { context } = plot;
-      const { first, last, nonfinite, diverging } = frame.columns;
+      const { first, last, nonfinite, diverging } = /** @type {Points} */ (frame.columns);
       const [area, chains] = [inside(plot), chainsOf(frame)];
       const x = stepAxis(plot, area, run, frame.meta.warmup);
-      const across = (/** @type {number} */ i) => x.at((first[i] + last[i]) / 2);
+      const xs = first.map((step, i) => x.at((step + last[i]) / 2));
       if (stat && name === "diverging") {
-        lanes(context, area, chains, frame.meta.first_chain, across);
+        lanes(context, area, chains, frame.meta.first_chain, xs);
       } else {
         const y = scaleFor(subject, frame, area, averaged ? ["mean"] : ["min", "max"]);
         yAxis(context, area, y);
         clipped(context, area, () => {
           for (const [i, points] of chains.entries()) {
-            const style = { stroke: seriesColor(i), alpha: 0.8 * strength(frame, i), width: 1 };
-            if (averaged || frame.rows === 1)
-              line(context, frame.rows, across, (j) => y.at(points.mean[j]), style);
-            else
-              envelope(
-                context,
-                points,
-                x.at,
-                y.at,
-                seriesColor(i),
-                (state.chain < 0 ? 0.6 : 1) * strength(frame, i),
-              );
+            const [stroke, alpha] = [seriesColor(i), strength(frame, i)];
+            const style = { stroke, alpha: 0.8 * alpha, width: 1 };
+            if (averaged || frame.rows === 1) line(context, xs, points.mean.map(y.at), style);
+            else envelope(context, points, x.at, y.at, stroke, (state.chain < 0 ? 0.6 : 1) * alpha);
           }
-          nonFiniteTicks(context, area, nonfinite, across);
+          nonFiniteTicks(context, area, nonfinite, xs);
           context.fillStyle = color("error");
           for (let i = 0; !stat && i < frame.rows; i++)
-            if (diverging?.[i]) context.fillRect(across(i) - 0.5, area.bottom - 4, 1, 4);
+            if (diverging?.[i]) context.fillRect(xs[i] - 0.5, area.bottom - 4, 1, 4);
         });
       }
-      const pooled =
-        averaged && first.some((/** @type {number} */ step, /** @type {number} */ i) => step < last[i]);
-      const remarks = [
-        frame.meta.element !== name && frame.meta.element,
-        pooled && "local mean",
-        ...chainsText(frame),
-      ];
+      const pooled = averaged && first.some((step, i) => step < last[i]) && "local mean";
+      const remarks = [frame.meta.element !== name && frame.meta.element, pooled, ...chainsText(frame)];
+      const saved = chains.map(({ mean, min, max }) => ({
+        first_step: first,
+        last_step: last,
+        mean,
+        min,
+        max,
+      }));
       return {
         area,
         steps: x,
         stops: last,
         remark: remarks.filter(Boolean).join(" · "),
-        table: () => [
-          ["name", "chain", "first_step", "last_step", "mean", "min", "max"],
-          ...chains.flatMap(({ mean, min, max }, chain) =>
-            Array.from(mean, (_, i) => [
-              frame.meta.element,
-              frame.meta.first_chain + chain,
-              first[i],
-              last[i],
-              mean[i],
-              min[i],
-              max[i],
-            ]),
-          ),
-        ],
+        table: () => tableOf(frame, saved),
         tip: (at) => tipAt(frame, chains, nearest(last, x.invert(at))),
       };
     },
@@ -178,8 +159,8 @@ const isWarmup = (meta, step) => meta.warmup.some(([first, last]) => first <= st
 
 /** A lane for each chain, with a stroke wherever it diverged.
  * @param {CanvasRenderingContext2D} context @param {Area} area @param {Points[]} chains
- * @param {number} first chain's number @param {(i: number) => number} x */
-function lanes(context, area, chains, first, x) {
+ * @param {number} first chain's number @param {Float64Array} xs */
+function lanes(context, area, chains, first, xs) {
   const height = (area.bottom - area.top) / chains.length;
   for (const [chain, { max }] of chains.entries()) {
     const top = area.top + chain * height;
@@ -189,7 +170,7 @@ function lanes(context, area, chains, first, x) {
     clipped(context, area, () => {
       context.fillStyle = color("error");
       for (const [i, flag] of max.entries())
-        if (flag > 0) context.fillRect(x(i) - 0.6, top + 2, 1.2, height - 4);
+        if (flag > 0) context.fillRect(xs[i] - 0.6, top + 2, 1.2, height - 4);
     });
   }
 }
@@ -222,39 +203,24 @@ export function densitySpec(subject) {
       const frame = plot.read("density", withChain(subject), zoomWindow());
       if (!frame?.rows) return "No finite draws after warm-up.";
       const { context } = plot;
-      const { left, right, density } = frame.columns;
+      const { left, right, density } = /** @type {Points} */ (frame.columns);
       const area = inside(plot, 8);
       const x = linear(padded([left[0], right[frame.rows - 1]], 0.02), area.left, area.right);
       const y = linear([0, range([density])[1]], area.bottom, area.top);
-      const middles = left.map(
-        (/** @type {number} */ edge, /** @type {number} */ i) => (edge + right[i]) / 2,
-      );
-      const across = (/** @type {number} */ i) => x.at(middles[i]);
+      const middles = left.map((edge, i) => (edge + right[i]) / 2);
+      const [xs, floor] = [middles.map(x.at), middles.map(() => area.bottom)];
       const chains = Array.from({ length: frame.meta.shown }, (_, chain) => ofChain(density, frame, chain));
       xAxis(context, area, x);
       for (const [chain, heights] of chains.entries()) {
-        const up = (/** @type {number} */ i) => y.at(heights[i]);
-        band(context, frame.rows, across, () => area.bottom, up, seriesColor(chain), 0.07);
-        line(context, frame.rows, across, up, {
-          stroke: seriesColor(chain),
-          alpha: 0.9 * strength(frame, chain),
-        });
+        const [ys, stroke] = [heights.map(y.at), seriesColor(chain)];
+        band(context, xs, floor, ys, stroke, 0.07);
+        line(context, xs, ys, { stroke, alpha: 0.9 * strength(frame, chain) });
       }
+      const saved = chains.map((heights) => ({ from: left, to: right, density: heights }));
       return {
         area,
         remark: frame.meta.outside ? `${whole(frame.meta.outside)} off the ends` : "",
-        table: () => [
-          ["name", "chain", "from", "to", "density"],
-          ...chains.flatMap((heights, chain) =>
-            Array.from(heights, (height, i) => [
-              frame.meta.element,
-              frame.meta.first_chain + chain,
-              left[i],
-              right[i],
-              height,
-            ]),
-          ),
-        ],
+        table: () => tableOf(frame, saved),
         tip(at) {
           const i = nearest(middles, x.invert(at));
           const rows = chains.map((heights, chain) => ({

@@ -14,9 +14,9 @@ export const holdsView = (hash) => partsOf(hash).some(isOurs);
  * @template {Record<string, unknown>} View @param {string} hash @param {View} defaults @returns {View} */
 export function viewFrom(hash, defaults) {
   const given = new URLSearchParams(hash.replace(/^#/, ""));
-  const entries = Object.entries(defaults).map(([key, value]) => [
+  const entries = Object.keys(defaults).map((key) => [
     key,
-    parse(key, given.get(PREFIX + key), value),
+    parse(key, given.get(PREFIX + key), defaults[key]),
   ]);
   return Object.fromEntries(entries);
 }

@@ -33,6 +33,16 @@ export const times = (factor) => (factor >= 1 ? `${number(factor, 2)}×` : `1/${
 /** A figure for a CSV, where NaN means that the log lacks it. @param {number} value */
 export const recorded = (value) => (Number.isNaN(value) ? "" : value);
 
+/** A header, and the rows of parts that have the same columns. A column that is one value repeats it.
+ * @param {Record<string, string | number | ArrayLike<string | number>>[]} parts */
+export function stacked(...parts) {
+  const rows = parts.map(Object.values).flatMap((columns) => {
+    const { length } = columns.find((each) => typeof each === "object") ?? { length: 1 };
+    return Array.from({ length }, (_, i) => columns.map((own) => (typeof own === "object" ? own[i] : own)));
+  });
+  return [Object.keys(parts[0]), ...rows];
+}
+
 /** @param {(string | number)[][]} rows */
 export function csv(rows) {
   const cell = (/** @type {string | number} */ value) => {

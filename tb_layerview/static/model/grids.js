@@ -61,10 +61,8 @@ function gridOf({ steps, first, last, rows, merged }, source) {
     }
   }
   const kept = calm(steps, highs);
-  const [low, high] = [
-    Math.min(...lows.filter((_, i) => kept[i])),
-    Math.max(...highs.filter((_, i) => kept[i])),
-  ];
+  const low = Math.min(...lows.filter((_, i) => kept[i]));
+  const high = Math.max(...highs.filter((_, i) => kept[i]));
   const most = Math.max(...highs);
   // One row of rounding noise would take most of the colours.
   const span = [Math.max(low, high * 1e-9), Math.min(most, 10 * high)];

@@ -122,13 +122,10 @@ const usuallyOpen = new WeakMap();
 function openAtFirst(root) {
   const known = usuallyOpen.get(root);
   if (known) return known;
+  const always = () => true;
   const rowsWith = (/** @type {(node: ModelNode) => boolean} */ test) =>
-    rowsBelow(
-      root,
-      () => true,
-      (chain) => test(chain[chain.length - 1]),
-    );
-  const all = rowsWith(() => true);
+    rowsBelow(root, always, (chain) => test(chain[chain.length - 1]));
+  const all = rowsWith(always);
   const small = all.length <= SMALL;
   const open = new Set(
     all.map((row) => row.node).filter((node) => small || (node.holdsBlocks && !node.stack)),

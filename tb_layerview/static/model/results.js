@@ -8,7 +8,7 @@ import { number, whole } from "./format.js";
  * @typedef {{config: Record<string, unknown>, rates: Record<string, number>, last_step: number,
  *   results: Result[]}} Summary the answer of `_tab/results`
  * @typedef {{text: string, value: number | string | undefined, title?: string}} Cell
- * @typedef {{key: string, heading: string, detail: string, descending?: boolean, numeric?: boolean,
+ * @typedef {{key: string, heading: string, detail?: string, descending?: boolean, numeric?: boolean,
  *   cell: (summary: Summary) => Cell}} Column `descending` is the way in which the best comes first
  */
 
@@ -46,17 +46,13 @@ export function settingColumns(summaries) {
     if (name === "learning_rate" && given.length) return 3;
     return new Set(given).size > 1 ? 2 : Number(given.length > 0 && given.length < all.length);
   };
-  const ranks = [...new Set(all.flatMap((own) => [...own.keys()]))].map((name) => ({
-    name,
-    rank: rank(name),
-  }));
-  return ranks
+  return [...new Set(all.flatMap((own) => [...own.keys()]))]
+    .map((name) => ({ name, rank: rank(name) }))
     .filter(({ rank }) => rank > 0)
     .sort((a, b) => b.rank - a.rank)
     .map(({ name }) => ({
       key: `setting:${name}`,
       heading: name,
-      detail: "",
       cell(summary) {
         const value = settings.get(summary)?.get(name);
         if (value === undefined) return NONE;
@@ -70,7 +66,6 @@ export function settingColumns(summaries) {
 export const STEPS_COLUMN = {
   key: "steps",
   heading: "steps",
-  detail: "",
   numeric: true,
   cell: ({ last_step }) => ({ text: whole(last_step), value: last_step }),
 };
@@ -100,11 +95,8 @@ export function resultColumns(summaries, name) {
         const result = summary.results.find((each) => each.name === name && each.split === split);
         if (!result) return NONE;
         const value = Number(result[figure]);
-        return {
-          text: number(value, 4),
-          value: Number.isFinite(value) ? value : undefined,
-          title: result.basis,
-        };
+        const sortable = Number.isFinite(value) ? value : undefined;
+        return { text: number(value, 4), value: sortable, title: result.basis };
       },
     })),
   );

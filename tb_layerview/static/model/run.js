@@ -54,32 +54,19 @@ import { whole } from "./format.js";
 
 /** @param {string} name @param {Frame} progress @param {Frame} layout @param {Frame} marks @returns {Run} */
 export function buildRun(name, progress, layout, marks) {
-  /** @type {Map<string, any[]>} */
-  const byType = new Map();
-  for (const mark of marks.columns.marks) {
-    if (!byType.has(mark.type)) byType.set(mark.type, []);
-    byType.get(mark.type)?.push(mark);
-  }
-  return {
-    ...progress.meta,
-    name,
-    layout: layout.meta,
-    notes: marks.meta.notes,
-    marks: (type) => byType.get(type) ?? [],
-  };
+  const byType = Map.groupBy(/** @type {any[]} */ (marks.columns.marks), (mark) => mark.type);
+  const ofType = (/** @type {string} */ type) => byType.get(type) ?? [];
+  return { ...progress.meta, name, layout: layout.meta, notes: marks.meta.notes, marks: ofType };
 }
 
 /** What happened in a run within `reach` steps of `step`, in words.
  * @param {Run} run @param {number} step @param {number} reach */
 export function eventsNear(run, step, reach) {
   const near = (/** @type {{step: number}} */ mark) => Math.abs(mark.step - step) <= reach;
-  const skipped = run.marks("Skipped").filter(near);
+  const [nonFinite, skipped] = ["NonFinite", "Skipped"].map((type) => run.marks(type).filter(near));
   const gaps = run.marks("Gap").filter((gap) => gap.step - reach <= step && step <= gap.last_step + reach);
   return [
-    ...run
-      .marks("NonFinite")
-      .filter(near)
-      .map((mark) => mark.text),
+    ...nonFinite.map((mark) => mark.text),
     ...run.resumes.filter((at) => near({ step: at })).map((at) => `Resumed from step ${whole(at)}`),
     ...gaps.map((gap) => `Steps ${whole(gap.step)} to ${whole(gap.last_step)} have gaps: ${gap.reason}`),
     ...skipped.slice(0, 3).map((mark) => `Loss scaling skipped the update of step ${whole(mark.step)}`),

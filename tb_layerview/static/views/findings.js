@@ -2,7 +2,7 @@
 
 import { showProof } from "../actions.js";
 import { followDiagnosis } from "../diagnoses.js";
-import { fill, h } from "../dom.js";
+import { fill, flag, h, link, refill } from "../dom.js";
 import { DATA_SECTION, headlineOf, originOf } from "../model/findings.js";
 import { counted, whole } from "../model/format.js";
 import { labelOf, state, update } from "../state.js";
@@ -14,7 +14,7 @@ const SHOWN = 2;
 
 export function findingsView() {
   const list = h("ul");
-  const more = h("button", { class: "link", click: () => expand() });
+  const more = link("", () => draw(!expanded));
   const problems = h("p", { class: "muted" });
   const element = h("section", { class: "findings", "aria-label": "Findings" }, list, more, problems);
   /** @type {Entry[]} */
@@ -23,12 +23,8 @@ export function findingsView() {
   let rows = new Map();
   let expanded = false;
 
-  function expand() {
-    expanded = !expanded;
-    draw();
-  }
-
-  function draw() {
+  function draw(all = expanded) {
+    expanded = all;
     const keyOf = (/** @type {Entry} */ { run, rule, path, step }) => JSON.stringify([run, rule, path, step]);
     const before = rows;
     rows = new Map(
@@ -38,20 +34,17 @@ export function findingsView() {
         return [key, describe(before.get(key) ?? row(latest), entry, state.loaded.length > 1)];
       }),
     );
-    if ([...rows.keys()].join() !== [...before.keys()].join()) fill(list, ...rows.values());
+    refill(list, [...rows.keys()], () => [...rows.values()]);
     more.hidden = entries.length <= SHOWN;
     more.textContent = expanded ? "Show fewer" : `Show ${counted(entries.length - SHOWN, "more finding")}`;
     element.hidden = !entries.length && !problems.textContent;
   }
 
-  followDiagnosis("findings", (answers) => {
-    const names = state.loaded.map((run) => run.name);
-    entries = names
-      .flatMap(
-        (run) =>
-          answers.get(run)?.frame?.meta.findings.map((/** @type {Entry} */ each) => ({ ...each, run })) ?? [],
-      )
-      .sort((a, b) => Number(b.severity === "error") - Number(a.severity === "error"));
+  followDiagnosis("findings", element, (answers) => {
+    /** @param {string} run @returns {Entry[]} */
+    const of = (run) => answers.get(run)?.frame?.meta.findings ?? [];
+    entries = state.loaded.flatMap(({ name }) => of(name).map((each) => ({ ...each, run: name })));
+    entries.sort((a, b) => Number(b.severity === "error") - Number(a.severity === "error"));
     problems.textContent = [...answers]
       .flatMap(([run, { error, frame }]) => {
         if (error) return [`No findings for ${labelOf(run)}: ${error}`];
@@ -59,7 +52,6 @@ export function findingsView() {
         return behind ? [`${labelOf(run)} was last judged at step ${whole(frame.meta.as_of)}.`] : [];
       })
       .join(" ");
-    element.setAttribute("aria-busy", `${!names.length || !names.every((run) => answers.has(run))}`);
     draw();
     markLayers(entries);
   });
@@ -75,17 +67,13 @@ function row(latest) {
     const copying = !target.closest("button") && getSelection()?.isCollapsed === false;
     if (!target.closest("details") && !copying) showProof(latest(), entry.run);
   };
+  const where = [entry.rule, `step ${whole(entry.step)}`].map((text) => h("span", {}, text));
   return h(
     "li",
     { "data-finding": entry.rule, click },
-    h("span", { class: "flag", role: "img" }),
+    flag(entry.severity),
     h("p", {}, h("span", { class: "run" }), h("b"), " ", h("span", { class: "words" })),
-    h(
-      "span",
-      { class: "where muted" },
-      h("span", {}, entry.rule),
-      h("span", {}, `step ${whole(entry.step)}`),
-    ),
+    h("span", { class: "where muted" }, ...where),
     h("button", { "aria-label": `Show ${place(entry)}` }, "Show"),
     h("dl"),
     h("details", {}, h("summary"), h("ul")),
@@ -95,29 +83,21 @@ function row(latest) {
 /** Fills in what may change as a run grows. @param {HTMLElement} item @param {Entry} entry @param {boolean} named */
 function describe(item, { run, severity, message, details, echoes }, named) {
   const part = (/** @type {string} */ selector) => /** @type {HTMLElement} */ (item.querySelector(selector));
-  item.dataset.severity = part(".flag").dataset.severity = severity;
-  part(".flag").setAttribute("aria-label", severity);
+  item.dataset.severity = part(".flag").dataset.severity = part(".flag").ariaLabel = severity;
   fill(part(".run"), named && runSwatch(run), named && labelOf(run));
   const [headline, rest] = headlineOf(message);
-  if (part("b").textContent !== headline) part("b").textContent = headline;
-  if (part(".words").textContent !== rest) part(".words").textContent = rest;
+  refill(part("b"), headline);
+  refill(part(".words"), rest);
   const origin = originOf(details);
   part("dl").hidden = !origin.length;
-  if (part("dl").textContent !== origin.flat().join(""))
-    fill(part("dl"), ...origin.flatMap(([label, text]) => [h("dt", {}, label), h("dd", {}, text)]));
+  refill(part("dl"), origin, () =>
+    origin.flatMap(([label, text]) => [h("dt", {}, label), h("dd", {}, text)]),
+  );
   part("details").hidden = !echoes.length;
   part("summary").textContent = `Explains ${counted(echoes.length, "further finding")}`;
   const texts = echoes.map((echo) => `${echo.rule}: ${place(echo)}`);
-  if (part("ul").textContent !== texts.join("")) {
-    const links = echoes.map((echo, i) =>
-      h(
-        "li",
-        {},
-        h("button", { class: "link", title: echo.message, click: () => showProof(echo, run) }, texts[i]),
-      ),
-    );
-    fill(part("ul"), ...links);
-  }
+  const links = () => echoes.map((echo, i) => link(texts[i], () => showProof(echo, run), echo.message));
+  refill(part("ul"), texts, () => links().map((each) => h("li", {}, each)));
   return item;
 }
 

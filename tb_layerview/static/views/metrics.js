@@ -4,7 +4,7 @@ import { navigation } from "../actions.js";
 import { chart } from "../charts/chart.js";
 import { metricSpec } from "../charts/metric.js";
 import { curveKeys } from "../charts/series.js";
-import { choice, fill, h, lineKey, panel, searchBox, toggle, toggleItem } from "../dom.js";
+import { choice, h, lineKey, link, muted, panel, refill, searchBox, toggle, toggleItem } from "../dom.js";
 import { whole } from "../model/format.js";
 import { firstMetrics, isFound, metricsOf } from "../model/metrics.js";
 import { state, update, watch } from "../state.js";
@@ -19,9 +19,8 @@ export function metricsView() {
   const grid = h("div", { class: "metrics" });
   const groups = h("div", { class: "groups", role: "group", "aria-label": "More metrics" });
   const missing = h("p", { class: "muted" }, "No metric matches the search.");
-  const more = h("button", { class: "link", click: () => draw(limit + PAGE) });
-  const superseded = toggle("superseded", "Superseded");
-  superseded.title = "Show in grey the points that a resume replaced";
+  const more = link("", () => draw(limit + PAGE));
+  const superseded = toggle("superseded", "Superseded", "Show in grey the points that a resume replaced");
   const views = choice("view", "Batch chart", { batch: "Each batch", running: "Running", both: "Both" });
   const controls = [
     searchBox("search", "Search metrics", "Search"),
@@ -34,7 +33,7 @@ export function metricsView() {
   const element = panel("Metrics", controls, grid, missing, more, groups);
   /** @type {Map<string, HTMLElement>} They are kept for as long as they would be built the same. */
   let built = new Map();
-  let [limit, offered] = [PAGE, ""];
+  let limit = PAGE;
 
   function draw(most = limit) {
     limit = most;
@@ -56,51 +55,37 @@ export function metricsView() {
       : [...always, ...state.groups.flatMap((group) => rest.filter((metric) => metric.group === group))];
     const shown = wanted.slice(0, Math.max(limit, always.size));
     missing.hidden = shown.length > 0;
-    Object.assign(more, {
-      hidden: shown.length === wanted.length,
-      textContent: `${whole(wanted.length - shown.length)} more`,
-    });
+    more.hidden = shown.length === wanted.length;
+    more.textContent = `${whole(wanted.length - shown.length)} more`;
     offerGroups(state.search.trim() ? [] : rest);
 
     const before = built;
     built = new Map(
       shown.map((metric) => {
         const legends = metric.sides.map((side) => legendOf(metric, side));
-        const key = JSON.stringify([
-          metric,
-          labelsOf(metric.name),
-          legends,
-          state.runs,
-          state.pinned.includes(metric.name),
-        ]);
+        const pinned = state.pinned.includes(metric.name);
+        const key = JSON.stringify([metric, labelsOf(metric.name), legends, state.runs, pinned]);
         const made = before.get(key) ?? pair(metric);
         made.classList.toggle("current", metric.scalars.includes(state.metric));
         return [key, made];
       }),
     );
-    if ([...built.keys()].join() !== [...before.keys()].join()) fill(grid, ...built.values());
+    refill(grid, [...built.keys()], () => [...built.values()]);
     const charts = shown.flatMap((metric) => metric.sides).length;
     grid.style.setProperty("--columns", `${Math.min(charts, CHARTS_IN_A_ROW)}`);
   }
 
   /** @param {Metric[]} rest */
   function offerGroups(rest) {
-    const members = [...new Set(rest.map((metric) => metric.group))].map((group) => ({
-      group,
-      names: rest.flatMap((metric) => (metric.group === group ? [metric.name] : [])),
-    }));
-    groups.hidden = !members.length;
-    if (offered !== JSON.stringify(members)) {
-      offered = JSON.stringify(members);
-      const buttons = members.map(({ group, names }) =>
-        h(
-          "button",
-          { value: group, title: names.slice(0, 24).join(", "), click: () => toggleItem("groups", group) },
-          names.length === 1 ? names[0] : `${group} (${whole(names.length)})`,
-        ),
-      );
-      fill(groups, h("span", { class: "muted" }, "More"), ...buttons);
-    }
+    /** @param {[string, Metric[]]} members */
+    const button = ([group, metrics]) => {
+      const names = metrics.map(({ name }) => name);
+      const [title, click] = [names.slice(0, 24).join(", "), () => toggleItem("groups", group)];
+      const text = names.length === 1 ? names[0] : `${group} (${whole(names.length)})`;
+      return h("button", { value: group, title, click }, text);
+    };
+    groups.hidden = !rest.length;
+    refill(groups, rest, () => [muted("More"), ...[...Map.groupBy(rest, ({ group }) => group)].map(button)]);
     for (const button of groups.querySelectorAll("button"))
       button.setAttribute("aria-pressed", `${state.groups.includes(button.value)}`);
   }
@@ -113,14 +98,8 @@ export function metricsView() {
 }
 
 function smoothing() {
-  /** @type {HTMLInputElement} */
-  const slider = h("input", {
-    type: "range",
-    min: 0,
-    max: 0.99,
-    step: 0.01,
-    input: () => update({ smoothing: slider.valueAsNumber }),
-  });
+  const slider = h("input", { type: "range", min: 0, max: 0.99, step: 0.01 });
+  slider.addEventListener("input", () => update({ smoothing: slider.valueAsNumber }));
   watch(["smoothing"], () => Object.assign(slider, { value: state.smoothing, title: state.smoothing }));
   return h("label", { class: "smoothing", hidden: !!state.held }, "Smoothing", slider);
 }
@@ -146,12 +125,8 @@ function legendOf(metric, side) {
 /** A metric's batch chart and epoch chart, or the one that it has. @param {Metric} metric */
 function pair(metric) {
   const { name, sides } = metric;
-  const pinned = state.pinned.includes(name);
-  const pin = {
-    label: pinned ? "Unpin" : "Pin",
-    title: "Keep a metric on show",
-    act: () => toggleItem("pinned", name),
-  };
+  const verb = state.pinned.includes(name) ? "Unpin" : "Pin";
+  const pin = { label: verb, title: "Keep a metric on show", act: () => toggleItem("pinned", name) };
   const charts = sides.map((side, i) => {
     const legend = legendOf(metric, side);
     const repeated = i > 0 && JSON.stringify(legend) === JSON.stringify(legendOf(metric, sides[0]));

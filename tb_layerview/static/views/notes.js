@@ -1,7 +1,7 @@
 // What a run says about itself: notes, the cost of its snapshots, and its settings.
 
 import { goTo } from "../actions.js";
-import { fill, h, openDialog, table } from "../dom.js";
+import { h, link, openDialog, refill, table } from "../dom.js";
 import { number, percent, whole } from "../model/format.js";
 import { settingText } from "../model/results.js";
 import { labelOf, state, watch } from "../state.js";
@@ -29,9 +29,8 @@ export function costView() {
     const [run, ...others] = state.loaded;
     const text = run && !others.length ? costText(run) : "";
     const reason = text && isEstimated(run) ? ESTIMATE : "";
-    if (element.firstChild?.textContent === text) return;
     element.title = [text, reason].filter(Boolean).join(". ");
-    fill(element, text, reason && h("span", { class: "spoken" }, `. ${reason}`));
+    refill(element, text, () => [text, reason && h("span", { class: "spoken" }, `. ${reason}`)]);
   });
   return element;
 }
@@ -57,8 +56,7 @@ function openNotes() {
   /** @param {Run} run @param {import("../model/run.js").Note} note */
   const item = (run, { reason, path, step }) => {
     const place = [path, step !== undefined && `step ${whole(step)}`].filter(Boolean).join(", ");
-    const click = () => goTo(path ?? null, step ?? null, run.name);
-    return h("li", {}, reason, " ", place && h("button", { class: "link", click }, place));
+    return h("li", {}, reason, " ", place && link(place, () => goTo(path ?? null, step ?? null, run.name)));
   };
   const parts = state.loaded.flatMap((run) => {
     const notes = notesOf(run).map((note) => item(run, note));

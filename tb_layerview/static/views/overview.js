@@ -5,28 +5,24 @@ import { mapSpec } from "../charts/map.js";
 import { heatSpec, pitchOf, profileSpec } from "../charts/overview.js";
 import { choice, fill, h, menu, panel, toggle } from "../dom.js";
 import { kindsOf, mapsOf, overviewRows, STATISTICS, statisticFor } from "../model/statistics.js";
-import { labelOf, OUTLINE_KEYS, outline, state, update, watch } from "../state.js";
+import { labelOf, OUTLINE_KEYS, outline, same, state, update, watch } from "../state.js";
 import { costView } from "./notes.js";
 import { absentKind } from "./reasons.js";
 import { unusualView } from "./unusual.js";
 
 export function overviewView() {
-  const statistic = menu("statistic", "Statistic");
-  const base = menu("base", "First run");
-  const against = menu("against", "Run to set against the first");
-  const split = menu("split", "Split");
-  const relative = toggle("relative", "Own history");
-  relative.title = "Colour each layer against its own median";
+  const statistic = menu("Statistic", (statistic) => update({ statistic }));
+  const base = menu("First run", (base) => update({ base }));
+  const against = menu("Run to set against the first", (against) => update({ against }));
+  const split = menu("Split", (split) => update({ split }));
+  const relative = toggle("relative", "Own history", "Colour each layer against its own median");
   const beside = choice("beside", "Beside the overview", { map: "Map", depth: "By depth" });
   const mode = choice("compare", "Comparison", { side: "Side by side", ratio: "Ratio" });
-  const scope = h("button", {
-    class: "scope",
-    title: "Show the whole model",
-    click: () => update({ scope: "" }),
-  });
+  const click = () => update({ scope: "" });
+  const scope = h("button", { class: "scope", title: "Show the whole model", click });
   const body = h("div", { class: "overview" });
-  const controls = [statistic.element, split.element, relative, beside, mode, base.element, against.element];
-  const element = panel("Overview", [...controls, scope, costView()], unusualView(), body);
+  const controls = [statistic, split, relative, beside, mode, base, against, scope, costView()];
+  const element = panel("Overview", controls, unusualView(), body);
   /** @type {unknown[]} */
   let drawn = [];
 
@@ -37,31 +33,18 @@ export function overviewView() {
     const first = names.includes(state.base) ? state.base : names[0];
     const others = names.filter((run) => run !== first);
     const second = others.includes(state.against) ? state.against : others[0];
-    const splits = [
-      ...new Set(names.flatMap((run) => [...model.root.kinds].flatMap((kind) => model.splits(run, kind)))),
-    ];
+    const kinds = [...model.root.kinds];
+    const splits = [...new Set(names.flatMap((run) => kinds.flatMap((kind) => model.splits(run, kind))))];
     const known = Object.keys(STATISTICS).filter(
       (key) => key !== "gradient_peak" || model.root.peaked || key === name,
     );
-    statistic.offer(
-      known.map((key) => [key, STATISTICS[key].label]),
-      name,
-    );
-    split.offer(
-      splits.map((each) => [each, each]),
-      splits.includes(state.split) ? state.split : splits[0],
-    );
-    base.offer(
-      names.map((run) => [run, labelOf(run)]),
-      first,
-    );
-    against.offer(
-      others.map((run) => [run, `against ${labelOf(run)}`]),
-      second,
-    );
-    split.element.hidden = splits.length < 2 || name === "gradient_peak";
+    statistic.offer(known, name, (key) => STATISTICS[key].label);
+    split.offer(splits, splits.includes(state.split) ? state.split : splits[0]);
+    base.offer(names, first, labelOf);
+    against.offer(others, second, (run) => `against ${labelOf(run)}`);
+    split.hidden = splits.length < 2 || name === "gradient_peak";
     mode.hidden = !others.length || !!state.held;
-    base.element.hidden = against.element.hidden = others.length < 2;
+    base.hidden = against.hidden = others.length < 2;
     relative.hidden = STATISTICS[name].scale === "share";
     return [...new Set([first, second ?? first, ...others])];
   }
@@ -75,50 +58,28 @@ export function overviewView() {
     }
     const name = statisticFor(model, state.statistic);
     const all = offer(name);
-    Object.assign(scope, {
-      hidden: !view.top.path,
-      textContent: `${view.top.path.split("/").slice(-3).join("/")} ×`,
-    });
+    scope.hidden = !view.top.path;
+    scope.textContent = `${view.top.path.split("/").slice(-3).join("/")} ×`;
 
     const layers = overviewRows(model, view, name);
     const parts = mapsOf(model, view, name);
     beside.hidden = !parts.length;
     const ratio = all.length > 1 && state.compare === "ratio";
     const [runs, absent] = [all.slice(0, 2), absentText(name, layers.length)];
-    const subject = {
-      statistic: name,
-      layers,
-      ratio,
-      relative: state.relative && !relative.hidden,
-      runs,
-      absent,
-    };
+    const isRelative = state.relative && !relative.hidden;
+    const subject = { statistic: name, layers, ratio, relative: isRelative, runs, absent };
     // A click that only moves to a layer leaves the charts, and the focus, as they are.
     const cells = parts.flatMap(({ positions, roles }) => [...positions, ...roles]);
-    const given = [
-      model,
-      name,
-      ratio,
-      subject.relative,
-      state.beside,
-      state.split,
-      view.top,
-      ...all,
-      ...layers,
-      ...cells,
-    ];
-    if (given.length === drawn.length && given.every((each, i) => each === drawn[i])) return;
+    const settings = [name, ratio, isRelative, state.beside, state.split];
+    const given = [model, view.top, ...settings, ...all, ...layers, ...cells];
+    if (same(given, drawn)) return;
     drawn = given;
 
     const indices = ratio ? [0] : [...runs.keys()];
     const heats = indices.map((i) => chart(heatSpec(subject, i)));
     if (!layers.length) return fill(body, ...heats);
-    if (!parts.length || state.beside === "depth")
-      return fill(
-        body,
-        ...heats,
-        chart(profileSpec({ ...subject, relative: false, runs: ratio ? runs : all })),
-      );
+    const profile = { ...subject, relative: false, runs: ratio ? runs : all };
+    if (!parts.length || state.beside === "depth") return fill(body, ...heats, chart(profileSpec(profile)));
     const blocks = parts.flatMap(({ stack, positions }) => positions.map((i) => stack.blocks[i]));
     const lined =
       parts.length === 1 && blocks.every((block, i) => layers[layers.indexOf(blocks[0]) + i] === block);

@@ -1,7 +1,7 @@
 // The selected runs, and the list to choose them from.
 
 import { colorSlot, MAX_RUNS, showOnly, toggleRun } from "../actions.js";
-import { fill, h, swatch } from "../dom.js";
+import { fill, h, searchInput, swatch } from "../dom.js";
 import { distinct } from "../model/names.js";
 import { labelOf, state, watch } from "../state.js";
 
@@ -10,12 +10,7 @@ export const runSwatch = (name) => swatch(`var(--series-${colorSlot(name)})`);
 
 export function pickerView() {
   const chips = h("div", { class: "chips" });
-  const search = h("input", {
-    type: "search",
-    placeholder: "Find a run",
-    "aria-label": "Find a run",
-    input: list,
-  });
+  const search = searchInput("Find a run", "Find a run", list);
   const entries = h("ul");
   const hint = h("p", { class: "muted" }, `A name shows that run alone. Tick up to ${MAX_RUNS} to compare.`);
   const popup = h("div", { id: "runs", class: "picker", popover: true }, search, hint, entries);
@@ -39,12 +34,8 @@ export function pickerView() {
       showOnly(name);
       popup.hidePopover();
     };
-    const box = h("input", {
-      type: "checkbox",
-      value: name,
-      "aria-label": `Compare ${labelOf(name)}`,
-      change,
-    });
+    const label = `Compare ${labelOf(name)}`;
+    const box = h("input", { type: "checkbox", value: name, "aria-label": label, change });
     return h("li", {}, box, h("button", { class: "plain", click }, labelOf(name)));
   }
 
@@ -67,16 +58,8 @@ export function pickerView() {
 
 /** @param {string} name @param {string} text */
 function chip(name, text) {
-  const remove = h(
-    "button",
-    { class: "plain", "aria-label": `Remove ${labelOf(name)}`, click: () => toggleRun(name) },
-    "×",
-  );
-  return h(
-    "span",
-    { class: "chip", title: labelOf(name) },
-    runSwatch(name),
-    h("span", {}, h("bdi", {}, text)),
-    state.runs.length > 1 && remove,
-  );
+  const [title, click] = [labelOf(name), () => toggleRun(name)];
+  const remove = h("button", { class: "plain", "aria-label": `Remove ${title}`, click }, "×");
+  const label = h("span", {}, h("bdi", {}, text));
+  return h("span", { class: "chip", title }, runSwatch(name), label, state.runs.length > 1 && remove);
 }

@@ -1,13 +1,14 @@
 // The table of runs: the selected ones where there are several, or all on request.
 
-import { colorSlot, MAX_RUNS, showOnly, toggleRun } from "../actions.js";
-import { fill, h, panel, swatch } from "../dom.js";
+import { MAX_RUNS, showOnly, toggleRun } from "../actions.js";
+import { flag, h, link, muted, panel, refill, searchInput, swatch } from "../dom.js";
 import { counted, whole } from "../model/format.js";
 import { isFound } from "../model/metrics.js";
 import { distinct } from "../model/names.js";
 import { resultColumns, resultNames, STEPS_COLUMN, settingColumns, sorted } from "../model/results.js";
 import { labelOf, state, update, watch } from "../state.js";
 import { Summaries } from "../summaries.js";
+import { runSwatch } from "./picker.js";
 
 /**
  * @typedef {Omit<import("../model/results.js").Column, "cell"> &
@@ -20,38 +21,21 @@ const SETTINGS_AT_FIRST = 5;
 const ERROR_WEIGHT = 1000;
 
 export function runsView() {
-  const search = h("input", {
-    type: "search",
-    placeholder: "Find a run",
-    "aria-label": "Find a run in the table",
-    input: draw,
-  });
-  const all = h("button", { class: "link", click: () => update({ table: !state.table }) });
-  const more = h("button", { class: "link", click: showMore });
-  const further = h("button", { class: "link", click: showSettings });
-  const status = h("span", { class: "muted" });
-  const body = h("div", {
-    class: "results",
-    tabindex: 0,
-    role: "group",
-    "aria-label": "Settings and results",
-  });
+  const search = searchInput("Find a run in the table", "Find a run", () => draw());
+  const all = link("", () => update({ table: !state.table }));
+  const more = link("", () => draw({ metrics: limits.metrics + 4 * METRICS_AT_FIRST }));
+  const further = link("", () => draw({ settings: Infinity }));
+  const status = muted();
+  const body = h("div", { class: "results", tabindex: 0, role: "group" });
+  body.ariaLabel = "Settings and results";
   const element = panel("Runs", [search, all, further, more, status], body);
   const summaries = new Summaries(draw);
-  let [metrics, settings, drawn] = [METRICS_AT_FIRST, SETTINGS_AT_FIRST, ""];
+  const limits = { metrics: METRICS_AT_FIRST, settings: SETTINGS_AT_FIRST };
   const listed = () => (state.table ? (state.names ?? []) : state.loaded.map((run) => run.name));
 
-  function showMore() {
-    metrics += 4 * METRICS_AT_FIRST;
-    draw();
-  }
-
-  function showSettings() {
-    settings = Infinity;
-    draw();
-  }
-
-  function draw() {
+  /** @param {Partial<typeof limits>} [raised] */
+  function draw(raised) {
+    const { metrics, settings } = Object.assign(limits, raised);
     element.hidden = !state.table && state.loaded.length < 2;
     if (element.hidden) return;
     const runs = listed();
@@ -70,35 +54,18 @@ export function runsView() {
     search.hidden = !state.table;
     all.hidden = !state.table && state.names?.length === runs.length;
     all.textContent = state.table ? "Only the selected" : `All ${counted(state.names?.length ?? 0, "run")}`;
-    Object.assign(more, {
-      hidden: shown.length === names.length,
-      textContent: counted(names.length - shown.length, "more metric"),
-    });
+    more.hidden = shown.length === names.length;
+    more.textContent = counted(names.length - shown.length, "more metric");
 
     const differing = settingColumns(known);
     further.hidden = differing.length <= settings;
     further.textContent = further.hidden ? "" : counted(differing.length - settings, "more setting");
-    const ofSummaries = [
-      ...differing.slice(0, settings),
-      STEPS_COLUMN,
-      ...shown.flatMap((name) => resultColumns(known, name)),
-    ];
+    const results = shown.flatMap((name) => resultColumns(known, name));
     /** @type {Column[]} */
     const columns = [
-      {
-        key: "run",
-        heading: "Run",
-        detail: "",
-        cell: (run) => ({ text: labelOf(run), value: labelOf(run) }),
-      },
-      {
-        key: "findings",
-        heading: "findings",
-        detail: "",
-        descending: true,
-        cell: (run) => findingsCell(summaries.of(run)),
-      },
-      ...ofSummaries.map((column) => ({
+      { key: "run", heading: "Run", cell: (run) => ({ text: labelOf(run), value: labelOf(run) }) },
+      { key: "findings", heading: "findings", descending: true, cell: (r) => findingsCell(summaries.of(r)) },
+      ...[...differing.slice(0, settings), STEPS_COLUMN, ...results].map((column) => ({
         ...column,
         cell(/** @type {string} */ run) {
           const summary = summaries.of(run)?.summary;
@@ -110,22 +77,12 @@ export function runsView() {
     const by = columns.find(({ key }) => key === state.sort.replace(/^-/, ""));
     const ordered = by ? sorted(found, (run) => by.cell(run).value, state.sort.startsWith("-")) : found;
     const texts = ordered.map((run) => columns.map((column) => column.cell(run).text));
-    const key = JSON.stringify([
-      texts,
-      columns.map((column) => column.key),
-      state.sort,
-      state.runs,
-      state.colors,
-    ]);
-    if (key === drawn) return;
-    drawn = key;
-    const focused = body.contains(document.activeElement)
-      ? document.activeElement?.getAttribute("data-key")
-      : null;
-    fill(body, tableOf(ordered, columns));
+    const key = [texts, columns.map((column) => column.key), state.sort, state.runs, state.colors];
+    const focused = document.activeElement;
+    refill(body, key, () => [tableOf(ordered, columns)]);
+    const lost = !focused?.isConnected && focused?.getAttribute("data-key");
     for (const each of body.querySelectorAll("input, button"))
-      if (focused && each instanceof HTMLElement && each.dataset.key === focused)
-        each.focus({ preventScroll: true });
+      if (each instanceof HTMLElement && each.dataset.key === lost) each.focus({ preventScroll: true });
   }
 
   watch(["loaded", "names", "labels", "runs", "colors", "table", "sort", "search", "pinned"], (changed) => {
@@ -152,58 +109,36 @@ function findingsCell(entry) {
 /** @param {string[]} runs @param {Column[]} columns */
 function tableOf(runs, columns) {
   const names = distinct(runs.map(labelOf), 40);
-  const bests = columns.map((column) => {
-    const [best] = /^(last|best):/.test(column.key)
-      ? sorted(runs, (run) => column.cell(run).value, !!column.descending)
-      : [];
-    const differs =
-      best !== undefined && runs.some((run) => column.cell(run).value !== column.cell(best).value);
-    return differs ? column.cell(best).value : undefined;
-  });
+  const cells = columns.slice(1).map((column) => cellsOf(runs, column));
   const rows = runs.map((run, i) =>
-    h(
-      "tr",
-      { "data-run": run },
-      h("th", { scope: "row" }, ...runCell(run, names[i])),
-      ...columns.slice(1).map((column, c) => {
-        const { text, title, value } = column.cell(run);
-        const classes = [
-          column.numeric && "numeric",
-          value !== undefined && value === bests[c + 1] && "best",
-        ];
-        const severity =
-          column.key === "findings" && !!value && (Number(value) >= ERROR_WEIGHT ? "error" : "warning");
-        const flag =
-          severity &&
-          h("span", { class: "flag", "data-severity": severity, role: "img", "aria-label": severity });
-        return h(
-          "td",
-          { title: title ?? (text.length > 24 && text), class: classes.filter(Boolean).join(" ") },
-          flag,
-          text,
-        );
-      }),
-    ),
+    h("tr", { "data-run": run }, runCell(run, names[i]), ...cells.map((own) => own[i])),
   );
   return h("table", {}, h("thead", {}, h("tr", {}, ...columns.map(heading))), h("tbody", {}, ...rows));
+}
+
+/** @param {string[]} runs @param {Column} column */
+function cellsOf(runs, { key, cell, numeric, descending }) {
+  const cells = runs.map(cell);
+  const [best] = /^(last|best):/.test(key) ? sorted(cells, ({ value }) => value, !!descending) : [];
+  const differs = best?.value !== undefined && cells.some(({ value }) => value !== best.value);
+  return cells.map(({ text, value, title = text.length > 24 ? text : undefined }) => {
+    const sign = key === "findings" && !!value && flag(Number(value) >= ERROR_WEIGHT ? "error" : "warning");
+    const classes = [numeric && "numeric", differs && value === best.value && "best"];
+    return h("td", { title, class: classes }, sign, text);
+  });
 }
 
 /** @param {Column} column */
 function heading({ key, heading, detail, descending, numeric }) {
   const way = { [key]: "ascending", [`-${key}`]: "descending" }[state.sort];
   const click = () => update({ sort: (way ? way === "ascending" : descending) ? `-${key}` : key });
-  const button = h(
-    "button",
-    { "data-key": key, click },
-    h("span", {}, heading),
-    detail && " ",
-    detail && h("small", {}, detail),
-  );
-  return h(
-    "th",
-    { scope: "col", "aria-sort": typeof way === "string" && way, class: numeric && "numeric" },
-    button,
-  );
+  const texts = [h("span", {}, heading), detail && " ", detail && h("small", {}, detail)];
+  const attributes = {
+    scope: "col",
+    "aria-sort": typeof way === "string" && way,
+    class: numeric && "numeric",
+  };
+  return h("th", attributes, h("button", { "data-key": key, click }, ...texts));
 }
 
 /** @param {string} run @param {string} text */
@@ -217,12 +152,8 @@ function runCell(run, text) {
     "data-key": `overlay ${run}`,
     change: () => toggleRun(run),
   });
-  const dot = swatch(checked ? `var(--series-${colorSlot(run)})` : "none");
-  const attributes = {
-    class: "plain",
-    title: labelOf(run),
-    "data-key": `show ${run}`,
-    click: () => showOnly(run),
-  };
-  return [h("span", { class: "check" }, box, h("button", attributes, dot, text))];
+  const attributes = { class: "plain", title: labelOf(run), "data-key": `show ${run}` };
+  const dot = checked ? runSwatch(run) : swatch("none");
+  const button = h("button", { ...attributes, click: () => showOnly(run) }, dot, text);
+  return h("th", { scope: "row" }, h("span", { class: "check" }, box, button));
 }

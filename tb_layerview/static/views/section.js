@@ -6,7 +6,7 @@ import { chart } from "../charts/chart.js";
 import { peersSpec } from "../charts/peers.js";
 import { paintPicture } from "../charts/picture.js";
 import { paintHistogram, paintRidges } from "../charts/shapes.js";
-import { h } from "../dom.js";
+import { h, link, muted } from "../dom.js";
 import { DATA_SECTION } from "../model/findings.js";
 import { counted, shapeText } from "../model/format.js";
 import { DATA, splitFor, WEIGHTS } from "../model/layers.js";
@@ -30,17 +30,13 @@ const COMPACT_CHART_HEIGHT = 62;
 const COMPACT_HEIGHT = COMPACT_CHART_HEIGHT + CAPTION_HEIGHT + 6;
 const IMAGE = "image";
 
-const PAINTERS = new Map([
-  ["ridges", paintRidges],
-  ["histogram", paintHistogram],
-]);
+const PAINTERS = new Map(Object.entries({ ridges: paintRidges, histogram: paintHistogram }));
 
 /** Undefined where there is nothing to show.
  * @param {ModelNode} layer @param {Set<ModelNode>} shown @param {number} columns @returns {Section | undefined} */
 export function layerSection(layer, shown, columns) {
-  const own = [layer, ...layer.children.filter((child) => child.role !== "layer")].filter((node) =>
-    shown.has(node),
-  );
+  const parts = layer.children.filter((child) => child.role !== "layer");
+  const own = [layer, ...parts].filter((node) => shown.has(node));
   const kinds = [...state.model.kinds.values()];
   const cellsOf = (/** @type {ModelNode} */ node, /** @type {boolean} */ ofWeights) =>
     kinds
@@ -67,7 +63,7 @@ export function layerSection(layer, shown, columns) {
 /** @param {ModelNode[]} nodes @param {number} columns @returns {Section} */
 export function dataSection(nodes, columns) {
   const cells = nodes.filter((node) => sourcesOf(node, DATA).length).map((node) => ({ node, kind: DATA }));
-  const about = h("span", { class: "muted" }, "The batch’s inputs and targets, and the model’s outputs");
+  const about = muted("The batch’s inputs and targets, and the model’s outputs");
   const head = h("div", { class: "heading" }, h("h3", {}, "Data"), about, h("span", { class: "note" }));
   return section(DATA_SECTION, head, arrange([], cells, columns), false);
 }
@@ -83,22 +79,14 @@ const statisticOf = (path) =>
 function section(path, head, { lines, side }, compact, layer) {
   const statistic = layer && statisticOf(path);
   const full = HEADING_HEIGHT + (lines.length + Number(!!statistic)) * LINE_HEIGHT;
-  const height = compact && lines.length ? COMPACT_HEIGHT : full;
-  const attributes = {
-    "data-layer": path,
-    class: compact && lines.length > 0 && "compact",
-    style: `min-height:${height}px`,
-  };
+  const small = compact && lines.length > 0;
+  const height = small ? COMPACT_HEIGHT : full;
+  const attributes = { "data-layer": path, class: small && "compact", style: `min-height:${height}px` };
+  const chartHeight = small ? COMPACT_CHART_HEIGHT : CHART_HEIGHT;
+  const chartsOf = (/** @type {Cell[]} */ cells) =>
+    cells.map((each, i) => cell(each, chartHeight, each.node !== cells[i - 1]?.node));
   const charts = () => {
-    const made = lines.map((cells) =>
-      h(
-        "div",
-        { class: "line" },
-        ...cells.map((each, i) =>
-          cell(each, compact ? COMPACT_CHART_HEIGHT : CHART_HEIGHT, each.node !== cells[i - 1]?.node),
-        ),
-      ),
-    );
+    const made = lines.map((cells) => h("div", { class: "line" }, ...chartsOf(cells)));
     const beside = lines.filter(([first, second]) => first.node === second?.node).length;
     const tall = side && cell(side, beside * LINE_HEIGHT - CAPTION_HEIGHT - 4, true);
     const style = `--charts:${lines[0]?.length}`;
@@ -112,12 +100,8 @@ function section(path, head, { lines, side }, compact, layer) {
 
 /** @param {ModelNode} layer @param {string} statistic */
 function proofChart(layer, statistic) {
-  const layers = layer.peers?.layers.flatMap((each) => each ?? []) ?? [layer];
-  const runs = [layer.inRun.has(state.base) ? state.base : [...layer.inRun.keys()][0]];
-  const figure = chart({
-    ...peersSpec({ statistic, layers, runs }, layer.path, layer),
-    height: CHART_HEIGHT,
-  });
+  const spec = peersSpec(statistic, layer.peers?.layers ?? [layer], layer.path, layer);
+  const figure = chart({ ...spec, height: CHART_HEIGHT });
   figure.classList.add("proof");
   return figure;
 }
@@ -154,15 +138,9 @@ function heading(layer, ties, reasons) {
   // A key of a list or of PEFT's dictionaries is no name by itself.
   const name =
     /^(\d+|default)$/.test(layer.name) && parents.length ? `${parents.pop()} / ${layer.name}` : layer.name;
-  const above = parents.length > 0 && h("span", { class: "muted" }, `${parents.join(" / ")} / `);
-  const links = ties.map(({ name, same_as = "" }) =>
-    h(
-      "span",
-      {},
-      `${name} is tied to `,
-      h("button", { class: "link", click: () => goTo(same_as, null) }, same_as),
-    ),
-  );
+  const above = parents.length > 0 && muted(`${parents.join(" / ")} / `);
+  const linkTo = (path = "") => link(path, () => goTo(path, null));
+  const links = ties.map((tie) => h("span", {}, `${tie.name} is tied to `, linkTo(tie.same_as)));
   return h(
     "div",
     { class: "heading" },
@@ -186,6 +164,7 @@ function cell({ node, kind }, height, named) {
   const split = sources[0].split === "train" ? "" : `, ${sources[0].split}`;
   const shape = kind === WEIGHTS && node.shape?.length ? ` ${node.shape.join("×")}` : "";
   const whose = kind === IMAGE && state.loaded.length > 1 ? `, ${labelOf(sources[0].run)}` : "";
+  const paint = kind === IMAGE ? paintPicture : undefined;
   const figure = chart({
     kind,
     title: `${node.path} ${kind}${split}`,
@@ -196,10 +175,7 @@ function cell({ node, kind }, height, named) {
     ],
     height,
     watch: ["draw", "axis", "step"],
-    paint: (plot) =>
-      kind === IMAGE
-        ? paintPicture(plot, sources[0])
-        : (PAINTERS.get(state.draw) ?? paintBands)(plot, sources),
+    paint: (plot) => (paint ?? PAINTERS.get(state.draw) ?? paintBands)(plot, sources),
   });
   figure.classList.toggle("proof", state.proof[0] === kind && state.proof[1] === node.path);
   return figure;

@@ -159,11 +159,8 @@ const chosenRole = () =>
 
 function roleChart() {
   const role = chosenRole();
-  const layers = role?.layers.flatMap((layer) => layer ?? []) ?? [];
-  if (!role || !layers.length) return undefined;
-  const run = layers[0].inRun.has(state.base) ? state.base : [...layers[0].inRun.keys()][0];
-  const statistic = statisticFor(state.model, state.statistic);
-  return chart(peersSpec({ statistic, layers, runs: [run] }, role.name));
+  if (!role?.layers.some(Boolean)) return undefined;
+  return chart(peersSpec(statisticFor(state.model, state.statistic), role.layers, role.name));
 }
 
 /** The oddest thing about each layer, oddest first. */

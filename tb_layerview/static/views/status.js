@@ -1,7 +1,7 @@
 // Why there is nothing, or less than expected, to see; and what to do about it.
 
 import { showOnly, toggleRun } from "../actions.js";
-import { fill, h } from "../dom.js";
+import { h, refill } from "../dom.js";
 import { labelOf, state, update, watch } from "../state.js";
 
 const KERAS = `from tb_layerview.keras import LayerView
@@ -10,12 +10,9 @@ model.fit(x, y, callbacks=[LayerView("logs/run1")])`;
 
 export function statusView() {
   const element = h("div", { class: "status", role: "status" });
-  let shown = "";
   watch(["names", "labels", "loaded", "problems", "offline", "fresh", "runs"], () => {
     const parts = [...messages()];
-    const text = parts.map((part) => part.textContent).join();
-    if (text !== shown) fill(element, ...parts);
-    shown = text;
+    refill(element, parts.map((part) => part.textContent).join(), () => parts);
     element.hidden = !parts.length;
   });
   return element;
@@ -28,19 +25,14 @@ function* messages() {
       "TensorBoard is not answering. If it was stopped, start it again; the tab reconnects by itself.",
     );
   } else if (state.names?.length === 0) {
+    const doctor = h("code", {}, "tb-layerview doctor LOGDIR");
     yield h(
       "div",
       { class: "empty" },
       h("h2", {}, "No runs yet"),
       h("p", {}, "Add the callback to your training, with a directory below TensorBoard’s --logdir:"),
       h("pre", {}, KERAS),
-      h(
-        "p",
-        {},
-        "A run appears here seconds after its first batch. If it does not, run ",
-        h("code", {}, "tb-layerview doctor LOGDIR"),
-        ".",
-      ),
+      h("p", {}, "A run appears here seconds after its first batch. If it does not, run ", doctor, "."),
     );
   } else {
     const fresh = state.fresh.filter((name) => !state.runs.includes(name));
@@ -56,25 +48,15 @@ function* messages() {
 
 /** @param {string} name of the newest run @param {number} others */
 function offer(name, others) {
-  const button = (/** @type {string} */ text, /** @type {(name: string) => void} */ act) => {
-    const click = () => {
-      act(name);
-      update({ fresh: [] });
-    };
-    return h("button", { click }, text);
-  };
+  const button = (/** @type {string} */ text, /** @type {(name: string) => void} */ act) =>
+    h("button", { click: () => act(name) }, text);
+  const after = others > 0 && `, after ${others} more`;
   return h(
     "p",
-    { class: "banner offer" },
-    h(
-      "span",
-      {},
-      "A new run has started: ",
-      h("b", {}, labelOf(name)),
-      others > 0 && `, after ${others} more`,
-    ),
+    { class: "banner offer", click: ({ target }) => target.matches("button") && update({ fresh: [] }) },
+    h("span", {}, "A new run has started: ", h("b", {}, labelOf(name)), after),
     button("Show it", showOnly),
     state.loaded.length > 0 && button("Compare", toggleRun),
-    button("Dismiss", () => {}),
+    h("button", {}, "Dismiss"),
   );
 }

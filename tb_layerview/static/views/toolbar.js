@@ -1,7 +1,7 @@
 // The bar along the top: runs, filter, step cursor, zoom, notes, and the live switch.
 
 import { cursorStep, domain, moveCursor, resetZoom } from "../actions.js";
-import { h, openDialog, searchBox, table, toggle } from "../dom.js";
+import { h, muted, openDialog, searchBox, table, toggle } from "../dom.js";
 import { whole } from "../model/format.js";
 import { isTrainableOnly } from "../model/outline.js";
 import { state, update, watch } from "../state.js";
@@ -23,28 +23,15 @@ const KEYS = [
 
 export function toolbarView() {
   const help = h("button", { "aria-label": "Mouse and keys", title: "Mouse and keys", click: showKeys }, "?");
-  const live = toggle("live", "Live");
-  Object.assign(live, { className: "live", title: "Follow the runs as they grow", hidden: !!state.held });
-  const runs = toggle("table", "Table");
-  runs.title = "Every run, with its settings and results";
+  const live = toggle("live", "Live", "Follow the runs as they grow");
+  Object.assign(live, { className: "live", hidden: !!state.held });
+  const runs = toggle("table", "Table", "Every run, with its settings and results");
   watch(["names"], () => {
     runs.hidden = (state.names?.length ?? 0) < 2;
   });
   const [opener, ...picker] = pickerView();
-  const element = h(
-    "header",
-    { class: "toolbar" },
-    h("h1", {}, "Layers"),
-    opener,
-    runs,
-    ...picker,
-    filterBox(),
-    trainableBox(),
-    stepControls(),
-    notesView(),
-    live,
-    help,
-  );
+  const controls = [opener, runs, ...picker, filterBox(), trainableBox(), stepControls(), notesView()];
+  const element = h("header", { class: "toolbar" }, h("h1", {}, "Layers"), ...controls, live, help);
   // It takes a second line where the runs' names need one, and what sticks below it has to know.
   new ResizeObserver(() =>
     document.documentElement.style.setProperty("--toolbar", `${element.offsetHeight}px`),
@@ -53,11 +40,8 @@ export function toolbarView() {
 }
 
 function trainableBox() {
-  /** @type {HTMLInputElement} */
-  const box = h("input", {
-    type: "checkbox",
-    change: () => update({ trainable: box.checked ? "on" : "off" }),
-  });
+  const box = h("input", { type: "checkbox" });
+  box.addEventListener("change", () => update({ trainable: box.checked ? "on" : "off" }));
   const label = h("label", { class: "check" }, box, "Trainable only");
   watch(["model", "trainable"], () => {
     label.hidden = !isTrainableOnly(state.model, "on");
@@ -81,44 +65,21 @@ function filterBox() {
 }
 
 function stepControls() {
-  /** @type {HTMLInputElement} */
-  const slider = h("input", {
-    type: "range",
-    "aria-label": "Step",
-    input: () => moveCursor(slider.valueAsNumber),
-  });
-  /** @type {HTMLInputElement} */
-  const box = h("input", {
-    class: "step-number",
-    inputmode: "numeric",
-    "aria-label": "Step number",
-    change: () => {
-      const step = Number.parseInt(box.value.replaceAll(",", ""), 10);
-      if (Number.isFinite(step)) moveCursor(step);
-      box.value = whole(cursorStep());
-    },
+  const slider = h("input", { type: "range", "aria-label": "Step" });
+  slider.addEventListener("input", () => moveCursor(slider.valueAsNumber));
+  const box = h("input", { class: "step-number", inputmode: "numeric", "aria-label": "Step number" });
+  box.addEventListener("change", () => {
+    const step = Number.parseInt(box.value.replaceAll(",", ""), 10);
+    if (Number.isFinite(step)) moveCursor(step);
+    box.value = whole(cursorStep());
   });
   const nudge = (/** @type {string} */ name, /** @type {string} */ text, /** @type {number} */ way) =>
     h("button", { class: "plain", "aria-label": name, click: () => moveCursor(cursorStep() + way) }, text);
-  const newest = h(
-    "button",
-    { title: "Let the cursor follow the newest step", click: () => update({ step: null }) },
-    "Newest",
-  );
+  const follow = () => update({ step: null });
+  const newest = h("button", { title: "Let the cursor follow the newest step", click: follow }, "Newest");
   const reset = h("button", { title: "Show all steps and values", click: resetZoom }, "Reset zoom");
-  const element = h(
-    "div",
-    { class: "steps" },
-    ...[
-      h("span", { class: "muted" }, "Step"),
-      nudge("Previous step", "‹", -1),
-      slider,
-      nudge("Next step", "›", 1),
-      box,
-      newest,
-      reset,
-    ],
-  );
+  const [previous, next] = [nudge("Previous step", "‹", -1), nudge("Next step", "›", 1)];
+  const element = h("div", { class: "steps" }, muted("Step"), previous, slider, next, box, newest, reset);
   watch(["step", "zoom", "ranges", "loaded", "superseded"], (changed) => {
     const [min, max] = domain();
     Object.assign(slider, { min, max, value: cursorStep() });

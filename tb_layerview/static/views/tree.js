@@ -1,7 +1,7 @@
 // The model's hierarchy. Selecting a node limits the overview and the sections to it.
 
 import { goTo, navigation } from "../actions.js";
-import { fill, h } from "../dom.js";
+import { fill, flag, h } from "../dom.js";
 import { compact } from "../model/format.js";
 import { lineage, owner, sublayers } from "../model/layers.js";
 import { OUTLINE_KEYS, outline, state, update, watch } from "../state.js";
@@ -13,13 +13,8 @@ export function treeView() {
   const empty = h("p", { class: "muted" }, "No layer matches the filter.");
   const all = h("button", { class: "plain whole-model", click: showAll });
   const fold = h("button", { class: "plain", click: foldAll });
-  const element = h(
-    "nav",
-    { class: "tree", "aria-label": "Model" },
-    h("div", { class: "tree-header" }, all, fold),
-    tree,
-    empty,
-  );
+  const header = h("div", { class: "tree-header" }, all, fold);
+  const element = h("nav", { class: "tree", "aria-label": "Model" }, header, tree, empty);
   /** @type {Row[]} */
   let rows = [];
   let focused = "";
@@ -151,7 +146,7 @@ function flagsByNode() {
 
 /** @param {Row} row @param {ModelNode} top @param {ReturnType<typeof flagsByNode>} flags */
 function item({ chain, node, depth, branch, open }, top, flags) {
-  const flag = chain.map((each) => flags.get(each)).find((each) => each && (each.own || !open));
+  const finding = chain.map((each) => flags.get(each)).find((each) => each && (each.own || !open));
   const frozen = node.weighted && !node.learns;
   const blocks = sublayers(node).filter((child) => child.stack).length;
   const tied =
@@ -160,14 +155,12 @@ function item({ chain, node, depth, branch, open }, top, flags) {
   const name = chain.map((each) => each.name).join("/");
   const attributes = {
     role: "treeitem",
-    class: [frozen && "frozen", chain.some(({ path }) => path === state.layer) && "current"]
-      .filter(Boolean)
-      .join(" "),
+    class: [frozen && "frozen", chain.some(({ path }) => path === state.layer) && "current"],
     "aria-level": depth + 1,
     "aria-expanded": branch && `${open}`,
     "aria-selected": `${chain.includes(top)}`,
     "data-path": node.path,
-    title: [node.path, node.type, tied && `Tied to ${tied}`, flag?.text].filter(Boolean).join("\n"),
+    title: [node.path, node.type, tied && `Tied to ${tied}`, finding?.text].filter(Boolean).join("\n"),
     style: `--depth:${depth}`,
   };
   return h(
@@ -177,8 +170,7 @@ function item({ chain, node, depth, branch, open }, top, flags) {
     // In a group, the start of a name is the group's.
     h("span", { class: "name" }, chain[0].up?.group ? name.slice(chain[0].up.name.length + 1) || name : name),
     blocks > 1 && blocks === sublayers(node).length && h("span", { class: "count" }, `×${blocks}`),
-    flag &&
-      h("span", { class: "flag", "data-severity": flag.severity, role: "img", "aria-label": flag.text }),
+    finding && flag(finding.severity, finding.text),
     frozen && (!chain[0].up?.path || chain[0].up.learns) && h("span", { class: "tag" }, "frozen"),
     h("span", { class: "type" }, target ? `→ ${owner(target).name}` : node.type),
     h("span", { class: "params" }, paramsText(node)),
