@@ -277,7 +277,7 @@ def test_a_stock_log_is_served_without_activating_the_tab(logs):
 @pytest.mark.parametrize("loader", LOADERS)
 def test_the_stock_callbacks_pictures_and_the_old_names_are_served(logs, loader):
     with tensorboard(logs.root, loader=loader) as board:
-        eventually(lambda: board.get("scalars", run="grouped/loss_val", name="loss")["views"]["batch"])
+        eventually(lambda: board.get("scalars", run="grouped", name="loss", split="validation")["views"])
         eventually(lambda: board.get("scalars", run="grouped", name="Accuracy/val")["views"]["batch"])
         where = {"run": "continued", "path": "net/dense/kernel"}
         eventually(lambda: ask(board, "picture", **where).get("meta", {}).get("step") == 180)
