@@ -44,6 +44,7 @@ EXTRAS["dev"] = sorted(
         "pytest",
         "pytest-timeout",
         "ruff",
+        "sentence-transformers",
         "types-cachetools",
         "types-tabulate",
     }

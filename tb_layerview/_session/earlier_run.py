@@ -104,8 +104,8 @@ class EarlierRun:
     def suffix(self) -> str | None:
         return self._stored[0].brief[0].suffix
 
-    def origins(self) -> dict[str, NDArray[Any]]:
-        found = (origins.read(segment.directory, segment.names) for segment in self._stored)
+    def origins(self, tell: Callable[[str], None]) -> dict[str, NDArray[Any]]:
+        found = (origins.read(segment.directory, segment.names, tell) for segment in self._stored)
         return {path: sample for samples in found for path, sample in samples.items()}
 
     def is_live(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -58,6 +59,7 @@ class Start:
     suffix: str | None = None
     """Of the stock directories of the run that is continued."""
     origins: dict[str, NDArray[Any]] = field(default_factory=dict)
+    notes: Sequence[str] = ()
     supersedes: bool = True
     """False for a segment that only evaluates: the training after its step still stands."""
     assumed: bool = False
@@ -107,8 +109,9 @@ def from_checkpoint(log_dir: Location, start: Start, run: str, step: int) -> Sta
 
 
 def _following(earlier: EarlierRun, step: int, message: str) -> Start:
-    samples = earlier.origins() if step else {}  # From step 0, the weights start afresh.
-    return Start(earlier.segments[-1].following(), step, message, earlier.suffix, samples)
+    lost: list[str] = []
+    samples = earlier.origins(lost.append) if step else {}  # From step 0, the weights start afresh.
+    return Start(earlier.segments[-1].following(), step, message, earlier.suffix, samples, lost)
 
 
 def decide(log_dir: Location, request: Request, evidence: Evidence | None = None) -> Start:

@@ -91,6 +91,8 @@ class Session:
         settings |= options.config if found else {}
         self.writer.open(Manifest(start.step if start.supersedes else None, settings, _versions()))
         self._mark_hole(self.step)
+        for reason in start.notes:
+            self.notes.warn(reason)
         if not start.provisional:
             self.announce()
         # The writer's thread holds the guard, and through it this object, until all is written.

@@ -55,6 +55,8 @@ class Steps:
         self._updates, self._first_update = 0, 0.0
         self._logged: set[str] = set()
         """The names that have a value for the latest step."""
+        self._early: set[str] = set()
+        """Those that the loop logs before their update."""
         self._loss: str | None = None
         """The first that the loop logs. Its steps are followed."""
         self._told = False
@@ -91,12 +93,15 @@ class Steps:
         """The step that these values of a training batch belong to, if they are logged without one."""
         again = not self._updates or not self._logged.isdisjoint(names)
         # After a forward pass alone they may be the last step's, as when a loop measures its accuracy.
-        if self.phase is Phase.BACKWARD or (self.phase is Phase.FORWARD and again):
+        early = again or not self._early.isdisjoint(names)
+        if self.phase is Phase.BACKWARD or (self.phase is Phase.FORWARD and early):
+            self._early.update(names)
             return self.done + 1
         if self.phase is Phase.JOINED and again:
             self._move(1, self.done)
             self.phase, self._logged = Phase.NOTHING, set()
         self._logged.update(names)
+        self._early.difference_update(names)
         return self.done
 
     def follow(self, step: int, own: int, loss: str | None) -> None:
@@ -110,6 +115,7 @@ class Steps:
         self._loss = self._loss or loss
         if not (first and self._assumed) and (loss is None or loss != self._loss):
             return
+        own += self.phase is Phase.FORWARD and step == own + 1 == self.done + 1
         by, whole = step - own, self.in_doubt
         # A loop may log the loss of the step before, to spare its device a wait.
         if by > 0 or (first and by < 0 and (by < -1 or self._updates + own - self.done <= 1)):

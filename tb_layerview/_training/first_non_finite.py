@@ -69,7 +69,10 @@ class FirstNonFinite:
 
     def _locate(self, report: StepReport, look: SecondLook, loss: float | None) -> tuple[Origin, bool]:
         """The origin, and whether it is only inferred from the norms."""
-        sound_loss = loss is not None and math.isfinite(loss)
+        # A loop that accumulates may log only its last batch's loss.
+        sound_loss = (
+            loss is not None and math.isfinite(loss) and not (report.broken_start and look.of_outputs)
+        )
         if sound_loss and look.of_gradients:
             return look.of_gradients, False
         if look.of_outputs:

@@ -6,7 +6,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +41,8 @@ class Watch:
     kinds: frozenset[str]
     selection: PathFilter
     made: Moment | None
+    faults: list[str] = field(default_factory=list)
+    """Of its traces, which every run that they serve should know of."""
 
 
 class Numbers(NamedTuple):
@@ -89,6 +91,8 @@ def followers_of(session: Session) -> Followers:
         renamed = {own: names.paths[paths.join(root, own)] for own in layout.shapes}
         below = {own: path[len(root) :].strip("/") for own, path in renamed.items()}
         tree = ModelTree.of(layout.model(below), Pytrees(), root, watch.selection)
+        for fault in watch.faults:
+            session.notes.add(fault)
         session.steps.count_updates()
         monitor = monitor_for(session, tree, watch.kinds - {ACTIVATIONS, DATA})
         made = watch.made or Moment(session.start.step - session.steps.moved, [])

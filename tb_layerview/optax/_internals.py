@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,7 +12,6 @@ from typing import Any
 import jax
 import optax
 
-from tb_layerview._core.guard import attempt
 from tb_layerview._recorder.caller import Caller
 
 _SCALINGS = {"scale.<locals>.update_fn": "step_size", "scale_by_schedule.<locals>.update_fn": "step_size_fn"}
@@ -26,36 +27,44 @@ def accumulated(optimizer: Any, gradients: Any, state: Any, after: Any) -> tuple
     if isinstance(around := outer.variable("state"), optax.MultiStepsState):
         # MultiSteps calls the optimizer inside it on every batch, and keeps one result of each k.
         return around.mini_step == outer.variable("k_steps") - 1, gradients
-    before, now = (
-        _find(each, lambda node: isinstance(node, optax.MultiStepsState)) for each in (state, after)
-    )
-    if before is None:
+    before, now = (_find_all(each, lambda x: isinstance(x, optax.MultiStepsState)) for each in (state, after))
+    if not before:
         return True, gradients
-    with attempt():  # A mask around it hides some of the tree. The last batch's gradients then stand in.
-        add = next(each for each in _parts(optimizer) if isinstance(each, optax.MultiSteps))._acc_update
+    add = next(each for each in _parts(optimizer) if isinstance(each, optax.MultiSteps))._acc_update
+
+    def is_masked(node: Any) -> bool:
+        return isinstance(node, optax.MaskedNode)
+
+    def total(steps: Any, sum_: Any, x: Any) -> Any:
+        return x if is_masked(sum_) else add(x, sum_, n_acc=steps)
+
+    for each in before:
         gradients = jax.tree.map(
-            lambda x, sum_: add(x, sum_, n_acc=before.mini_step), gradients, before.acc_grads
+            functools.partial(total, each.mini_step), each.acc_grads, gradients, is_leaf=is_masked
         )
-    return now.gradient_step > before.gradient_step, gradients
+    return now[0].gradient_step > before[0].gradient_step, gradients
 
 
 def learning_rate(optimizer: Any, state: Any, after: Any) -> Any:
     """Of this update; of the first group, where there are several. None if there is none to be found."""
-    with attempt():
-        plateau = _find(after, lambda node: type(node).__name__ == "ReduceLROnPlateauState")
-        scale = 1.0 if plateau is None else plateau.scale
-        injected = _find(after, lambda node: "learning_rate" in getattr(node, "hyperparams", ()))
-        factors = [each for each in _parts(optimizer) if not isinstance(each, optax.MultiSteps)]
-        # A positive constant in front scales the gradients, unless all that follows is the sign.
-        if len(factors) > 1 and not _is_rate(factors[:1]) and factors[1:] != [-1]:
-            factors = factors[1:]
-        factors = [each for each in factors if each is not _INJECTED]
-        factors += [injected.hyperparams["learning_rate"]] if injected else []
-        if injected or factors not in ([], [-1]):
-            counted = _find(state, lambda node: isinstance(node, optax.ScaleByScheduleState))
-            rate = math.prod(each(counted.count) if callable(each) else each for each in factors)
-            return jax.numpy.abs(scale * rate).reshape(())
-    return None
+    plateau = _find(after, lambda node: type(node).__name__ == "ReduceLROnPlateauState")
+    scale = 1.0 if plateau is None else plateau.scale
+    injected = _find(after, lambda node: "learning_rate" in getattr(node, "hyperparams", ()))
+    factors = [each for each in _parts(optimizer) if not isinstance(each, optax.MultiSteps)]
+    # A positive constant in front scales the gradients, unless all that follows is the sign.
+    if len(factors) > 1 and not _is_rate(factors[:1]) and not _is_sign(factors[1:]):
+        factors = factors[1:]
+    factors = [each for each in factors if each is not _INJECTED]
+    factors += [injected.hyperparams["learning_rate"]] if injected else []
+    if not injected and (not factors or _is_sign(factors)):
+        return None
+    counted = _find(state, lambda node: isinstance(node, optax.ScaleByScheduleState))
+    rate = math.prod(each(counted.count) if callable(each) else each for each in factors)
+    return jax.numpy.abs(scale * rate).ravel()[0]
+
+
+def _is_sign(factors: Sequence[Any]) -> bool:
+    return len(factors) == 1 and isinstance(factors[0], (int, float)) and factors[0] == -1
 
 
 def count(state: Any) -> Any:
@@ -66,7 +75,11 @@ def count(state: Any) -> Any:
 
 def _find(state: Any, wanted: Callable[[Any], bool]) -> Any:
     """The first node of an optimizer's state that is wanted. A named tuple may be empty, and so false."""
-    return next(filter(wanted, jax.tree.leaves(state, is_leaf=wanted)), None)
+    return next(iter(_find_all(state, wanted)), None)
+
+
+def _find_all(state: Any, wanted: Callable[[Any], bool]) -> list[Any]:
+    return list(filter(wanted, jax.tree.leaves(state, is_leaf=wanted)))
 
 
 def _parts(thing: Any) -> Iterator[Any]:
@@ -107,7 +120,7 @@ def _is_rate(factors: Sequence[Any]) -> bool:
 
 def makers(tracers: Mapping[str, Any]) -> dict[str, tuple[int, str]]:
     """The position and name of the traced operation that made each; nothing if that is not known."""
-    with attempt():
+    with contextlib.suppress(AttributeError, StopIteration):  # Outside `jit`, they are not traced.
         frame = next(iter(tracers.values()))._trace.frame
         made = {id(each()) if callable(each) else id(each): i for i, each in enumerate(frame.tracing_eqns)}
         return {

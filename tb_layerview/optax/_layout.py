@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -13,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from tb_layerview._core import paths
-from tb_layerview._core.guard import attempt
 from tb_layerview._core.tree import Node
 from tb_layerview._measuring import flax_paths, trees
 from tb_layerview._training.model_tree import ModelTree
@@ -45,7 +45,7 @@ def shapes_of(tensors: Mapping[str, Any]) -> dict[str, Any]:
 def moving(optimizer: Any, gradients: Any, state: Any, params: Any, extra: Mapping[str, Any]) -> set[str]:
     """The paths whose update depends on their gradient, or on their value as in weight decay."""
     given = leaves(gradients)
-    with attempt():  # Then none is taken to be frozen.
+    with contextlib.suppress(jax.errors.JAXTypeError):  # It runs only eagerly. None is then taken as frozen.
         flat, structure = jax.tree.flatten((gradients, params))
         places = [i for i, leaf in enumerate(flat) if is_floating(leaf)]
         labels: list[str] = []

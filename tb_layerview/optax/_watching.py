@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,16 +10,14 @@ import jax
 import optax
 
 from tb_layerview._core import limits, paths
-from tb_layerview._core.errors import ArgumentTypeError
-from tb_layerview._core.guard import Guard, attempt
+from tb_layerview._core.errors import ArgumentTypeError, LayerViewError
+from tb_layerview._core.guard import Guard
 from tb_layerview._core.kinds import GRADIENTS, KINDS, check_kinds
 from tb_layerview._core.paths import PathFilter
 from tb_layerview._measuring import tracing, trees
 from tb_layerview._recorder import active
 from tb_layerview.optax import _delivery, _internals, _layout
 from tb_layerview.optax._follower import FAILURE, Numbers, Tensors, Watch, moment_of
-
-_NO_RUN = Guard(lambda reason, path: None)
 
 
 def watch(
@@ -60,23 +59,28 @@ class _Watched:
         self._optimizer, self._settings = optimizer, settings
         self._declared: list[str] = []
         """The paths as `init` was given them, which may be before JAX has sorted them."""
+        self._guard = Guard(self._note)
         self._layouts: dict[object, _layout.Layout] = {}
 
     def init(self, params: Any) -> Any:
-        with attempt():
+        with contextlib.suppress(LayerViewError):  # It may hold other things than numbers.
             self._declared = list(trees.flatten(params))
         return self._optimizer.init(params)
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
         gradients = updates
         updates, after = self._optimizer.update(gradients, state, params, **extra)
-        session = active.current()
-        if session or tracing.current():
-            with (session.guard if session else _NO_RUN)(FAILURE):
+        if active.current() or tracing.current():
+            with self._guard(FAILURE):
                 if (read := self._report(gradients, state, params, extra, updates, after)) is not None:
                     # The weights are then overwritten after they are read, and XLA keeps no copy of them.
                     updates = jax.tree.map(lambda x: _once(read, x), updates)
         return updates, after
+
+    def _note(self, reason: str, path: str | None) -> None:
+        self._settings.faults.append(reason)
+        if session := active.current():
+            session.notes.add(reason)
 
     def _report(
         self, gradients: Any, state: Any, params: Any, extra: dict[str, Any], updates: Any, after: Any
@@ -86,10 +90,14 @@ class _Watched:
         shapes = _layout.shapes_of({**tensors.gradients, **tensors.weights})
         key = tuple(shapes.items()), tuple(tensors.gradients)
         if key not in self._layouts:
-            moving = _layout.moving(self._optimizer, gradients, state, params, extra)
+            moving = set(tensors.gradients)
+            with self._guard("Cannot tell which weights the optimizer holds still"):
+                moving = _layout.moving(self._optimizer, gradients, state, params, extra)
             order = _layout.in_model_order(list(shapes), self._declared, tensors.gradients)
             self._layouts[key] = _layout.Layout({path: shapes[path] for path in order}, moving)
-        rate = _internals.learning_rate(self._optimizer, state, after)
+        rate = None
+        with self._guard("Cannot read the learning rate"):
+            rate = _internals.learning_rate(self._optimizer, state, after)
         # No derivative is taken of a record, also where one is taken of the optimizer.
         numbers = Numbers(None, rate, is_update, _internals.count(state))
         tensors, numbers = jax.lax.stop_gradient((tensors, numbers))

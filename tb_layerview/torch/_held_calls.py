@@ -37,7 +37,9 @@ class HeldCall:
     def __init__(self, path: str | None, args: Any, kwargs: Any, training: bool, device_type: str) -> None:
         self.path = path
         """Of the module that was called; None for an empty place."""
-        self.args, self.kwargs, self.training = args, kwargs, training
+        # The modules may pass one dictionary along, and add to it.
+        self.args, self.kwargs = tuple(map(_own, args)), {name: _own(x) for name, x in kwargs.items()}
+        self.training = training
         self.device_type = device_type
         self.autocast = torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
         self.random: RandomState | None = None
@@ -45,9 +47,6 @@ class HeldCall:
         self.in_backward = False
 
     def note_state(self, devices: list[Any]) -> None:
-        # The modules may pass one dictionary along, and add to it.
-        self.args = tuple(map(_own, self.args))
-        self.kwargs = {name: _own(value) for name, value in self.kwargs.items()}
         self.random, self.versions = RandomState(devices), self._versions()
         self.in_backward = _internals.backward_pass() >= 0
 
@@ -68,4 +67,8 @@ class HeldCall:
 
 
 def _own(value: Any) -> Any:
-    return copy.copy(value) if isinstance(value, MutableMapping) else value
+    if type(value) is dict:
+        return dict(value)
+    return (
+        copy.copy(value) if isinstance(value, MutableMapping) and not torch.compiler.is_compiling() else value
+    )

@@ -79,6 +79,8 @@ class ModuleHooks:
         """In a backward pass of a step that has had no other. A cached loss runs the model there."""
         self.carried = Masks(self.root, [], CARRIED)
         self._heard = self._updating = threading.current_thread()
+        self._first_threads: set[threading.Thread] | None = set()
+        """Those that have called the model, until its first update."""
         self._layers: dict[str, Any] = {}
         self._taps: list[_Tap] = []
         self._patches = contextlib.ExitStack()
@@ -111,9 +113,16 @@ class ModuleHooks:
         here = threading.current_thread() is self._heard
         return here and not getattr(_local, "silent", False) and self.listener.is_heard()
 
+    def trains_in_this_thread(self) -> bool:
+        """Only then are gradients read. PyTorch crashes if one thread reads one while another sets it."""
+        here = threading.current_thread()
+        return self.hears_this_thread() and (self._first_threads or {self._updating}) == {here}
+
     def may_begin_pass(self) -> bool:
         """The thread that made the latest update comes first."""
         here, idle = threading.current_thread(), self.calls[0].path is None or not self._heard.is_alive()
+        if self._first_threads is not None and here not in self._first_threads:
+            self._first_threads.add(here)
         if here is not self._heard and (idle or here is self._updating) and self.listener.is_heard():
             self._hear(here)
         return self.hears_this_thread()
@@ -121,6 +130,7 @@ class ModuleHooks:
     def belong_to_this_thread(self) -> bool:
         """At an update. Whether the step's passes were missed, since another thread's were heard."""
         here = self._updating = threading.current_thread()
+        self._first_threads = None
         return here is not self._heard and self._hear(here)
 
     def during_backward(self, begins: bool) -> None:
@@ -149,10 +159,9 @@ class ModuleHooks:
             self.take_calls()
 
     def _hear(self, thread: threading.Thread) -> bool:
-        with self.monitor.guarded():
-            self._heard = thread
-            self.take_calls()
-            self.listener.forget_passes()
+        self._heard = thread
+        self.take_calls()
+        self.listener.forget_passes()
         return True
 
     def _attach(self) -> None:
@@ -222,7 +231,7 @@ class _Entry(_Hook):
                 _eagerly(hooks, _enter, self, args, kwargs or {})
         elif module is hooks.root and not hooks.in_pass and _may_keep_state():
             hooks.in_pass = True
-            call = HeldCall(self.path, args, dict(kwargs), module.training, hooks.device_type)
+            call = HeldCall(self.path, args, kwargs, module.training, hooks.device_type)
             hooks.calls = (call, *hooks.calls[:-1])
 
 
@@ -311,16 +320,18 @@ def _eagerly(hooks: ModuleHooks, work: Callable[..., None], *arguments: Any) -> 
     """The one way from a hook to the rest. Checkpointing runs modules again in the backward pass."""
     if not _internals.is_real_run():
         return
-    if _internals.backward_pass() >= 0:
+    if in_backward := _internals.backward_pass() >= 0:
         heard = hooks.awaits_pass and (
             hooks.in_pass or (work is _enter and arguments[0].module is hooks.root)
         )
     else:
-        heard = hooks.may_begin_pass() if work is _enter else hooks.hears_this_thread()
+        heard = not getattr(_local, "silent", False) if work is _enter else hooks.hears_this_thread()
     if heard:
         cost = SNAPSHOTS if hooks.armed and work is not _enter else CHECKS
+        # Which thread is heard is settled under the monitor's lock.
         with hooks.monitor.guarded(cost), _internals.outside_modes(), torch.no_grad():
-            work(*arguments)
+            if in_backward or (hooks.may_begin_pass() if work is _enter else hooks.hears_this_thread()):
+                work(*arguments)
 
 
 def _enter(entry: _Entry, args: Any, kwargs: Any) -> None:

@@ -32,7 +32,9 @@ class Listener(Protocol):
 
 
 def check(optimizer: Any, scaler: Any) -> None:
-    if optimizer is not None and not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "step")):
+    if optimizer is not None and not all(
+        hasattr(chain_of(optimizer)[0], x) for x in ("param_groups", "step")
+    ):
         raise ArgumentTypeError(
             "optimizer must be a torch.optim.Optimizer, a wrapper around one, or None, not "
             f"{type(optimizer).__name__}."

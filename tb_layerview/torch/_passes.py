@@ -32,13 +32,14 @@ class Passes:
             by_mode[training] = Activations(tree)
         return by_mode[training]
 
-    def end_pass(self, outputs: Iterable[Any], weights: Iterable[Any]) -> None:
+    def end_pass(self, outputs: Iterable[Any], weights: Iterable[Any] | None) -> None:
+        """`weights` is None in a thread that must not read their gradients."""
         ended = self._passes[-1]
         self._passes.append(_Pass())
 
         def reached(gradient: Any) -> None:
             ended.backward = _internals.backward_pass()
-            if all(weight.grad is None for weight in weights):
+            if weights is not None and all(weight.grad is None for weight in weights):
                 # zero_grad threw the earlier ones away, as after a GAN's other update.
                 self._passes = [each for each in self._passes if each.backward in (None, ended.backward)]
 

@@ -100,11 +100,12 @@ class TrainingWatcher(Watcher):
     def pass_begins(self) -> None:
         if not self._updating:
             super().pass_begins()
-            if self.model.training:
+            if self.model.training and self._hooks.trains_in_this_thread():
                 self._run.counter.has_reached(Phase.FORWARD)
 
     def pass_ends(self, outputs: list[Any], *, training: bool) -> None:
-        self._passes.end_pass(outputs, self._trained.weights.values())
+        weights = self._trained.weights.values() if self._hooks.trains_in_this_thread() else None
+        self._passes.end_pass(outputs, weights)
 
     def input(self, path: str, tensor: Any) -> None:
         if self._step and self._step.inspected and ACTIVATIONS in self.monitor.kinds:
@@ -120,7 +121,9 @@ class TrainingWatcher(Watcher):
             ids = self._holdings.of(optimizer).ids
             if ids and not any(peer._was_given(optimizer) for peer in peers):
                 return bool(ids & self.updater.weights) or not any(ids & p.updater.weights for p in peers)
-            if self._hooks.hears_this_thread():  # Its gradients went through this model, as a generator's do.
+            if (
+                self._hooks.trains_in_this_thread()
+            ):  # Its gradients went through this model, as a generator's do.
                 self._run.steps.phase = Phase.NOTHING
         return False
 
@@ -231,17 +234,20 @@ class TrainingWatcher(Watcher):
 
     def _around_backward(self, tensors: Any) -> None:
         """The pass may be of another model. It is ours if it leaves other gradients than it found."""
-        self._optimizers.has_fresh_gradients = True
-        if self._updating:
-            return
+        self._optimizers.has_fresh_gradients |= self._hooks.trains_in_this_thread()
         with self._guarded():
+            if self._updating or not self._hooks.hears_this_thread():
+                return
             self._hooks.during_backward(tensors is not None)
+            if tensors is not None:
+                self._inspect_loss(tensors)
+            if not self._hooks.trains_in_this_thread():
+                return
             self._staleness.around_backward(tensors)
             gradients = present(self._hooks.parameters)
             (starts, before), self._backward = self._backward, (None, {})
             if tensors is not None:
                 self._backward = tensors, {path: (x, _internals.version(x)) for path, x in gradients.items()}
-                self._inspect_loss(tensors)
             elif any(not _is_same(x, *before.get(path, (None, 0))) for path, x in gradients.items()):
                 self._run.counter.has_reached(Phase.BACKWARD)
                 self._gradients.start_from(starts)
@@ -254,7 +260,7 @@ class TrainingWatcher(Watcher):
                 self._inspector.before_backward(self.monitor.tree, tensors, on_device=on_device)
 
     def _before_clipping(self, clipped: list[Any]) -> None:
-        if self._hooks.hears_this_thread():
+        if self._hooks.trains_in_this_thread():
             ids, ours = set(map(id, clipped)), present(self._hooks.parameters)
             self._note_gradients(After.PREPARING, lambda: {p: x for p, x in ours.items() if id(x) in ids})
 
@@ -265,7 +271,7 @@ class TrainingWatcher(Watcher):
                     self._gradients.note(event, found)
 
     def _save(self, call: Function, *args: Any, **kwargs: Any) -> Any:
-        if self._hooks.hears_this_thread() and self.updater.has_updated and not self._updating:
+        if self._hooks.trains_in_this_thread() and self.updater.has_updated and not self._updating:
             self._run.checkpoint()
         return call(*args, **kwargs)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import transformers
 
+from tb_layerview._core.guard import Guard
 from tb_layerview._core.run_labels import TRIAL
 from tb_layerview._core.scalar_roles import LEARNING_RATE, LOSS, TIMING, ScalarRole
 from tb_layerview._events.storage import Location, locate
@@ -154,8 +155,9 @@ class LayerView(TrainerCallback, transformers.TrainerCallback):  # type: ignore[
         runs = os.path.join(args.output_dir, "runs")
         own = os.environ.get("TENSORBOARD_LOGGING_DIR") or getattr(args, "logging_dir", None)
         directory = self._log_dir or locate(own if own and os.path.dirname(own) != runs else runs)
-        if state.is_hyper_param_search and (trial := trials.settings().get(TRIAL)):
-            return directory / (state.trial_name or f"trial-{trial}")
+        with Guard(lambda *note: None)("Cannot tell which trial this is"):  # The run notes it when it opens.
+            if state.is_hyper_param_search and (trial := trials.settings().get(TRIAL)):
+                return directory / (state.trial_name or f"trial-{trial}")
         return directory
 
 

@@ -114,13 +114,14 @@ def test_a_checkpoint_is_found_however_far_back_it_lies():
     assert [step(epoch=99), step(epoch=2), step(iterations=1500), step(epoch=101)] == [990, 20, 500, None]
 
 
-def test_a_writer_is_noticed_between_its_uploads(bucket, monkeypatch, caplog):
+@pytest.mark.parametrize("seconds_a_step", [0.1, 600])
+def test_a_writer_is_noticed_between_its_uploads(bucket, monkeypatch, caplog, seconds_a_step):
     monkeypatch.setattr(writer, "REMOTE", writer.REMOTE._replace(interval=2.0))
     monkeypatch.setattr(writer, "LOCAL", writer.LOCAL._replace(interval=-1.0))  # It must not be the measure.
     done = threading.Event()
 
     def keep_training():
-        while not done.wait(0.1):
+        while not first.step or not done.wait(seconds_a_step):
             first.step += 1
             first.log_scalars({"loss": 1.0})
 

@@ -96,7 +96,7 @@ def test_a_tree_becomes_paths_in_a_run(tmp_path, name):
 def test_a_path_that_begins_with_flaxs_collection_resolves(tmp_path, name):
     with lv.Recorder(tmp_path) as rec:
         rec.log_tensors(TREES[name][0]())
-    assert lv.read_run(tmp_path).histograms("params/layers_0/kernel").count.tolist() == [6]
+    assert lv.read_run(tmp_path).histograms("layers_0/kernel").count.tolist() == [6]
 
 
 @pytest.mark.parametrize("make", [equinox_mlp, Net])

@@ -88,7 +88,7 @@ def test_equinox(tmp_path, filtered):
         assert_snapshot(run, kind, 3, expected)
 
 
-def test_captured_intermediates_stand_at_their_layers_and_the_first_releases_paths_resolve(tmp_path):
+def test_captured_intermediates_stand_at_their_layers(tmp_path):
     params = initial()
     _, captured = Network().apply(params, X[0], capture_intermediates=True)
     with lv.Recorder(tmp_path):
@@ -98,10 +98,7 @@ def test_captured_intermediates_stand_at_their_layers_and_the_first_releases_pat
     assert layers_in(tmp_path)[:4] == ORDER
     assert run.histogram_paths(kind="activations") == [*ORDER, "output"]
     stem = captured["intermediates"]["stem"]["__call__"][0]
-    for path in ("stem", "intermediates/stem/__call__/0"):
-        assert run.histograms(path, kind="activations").l2 == pytest.approx([norm_of(stem)], 1e-5)
-    assert run.histograms("params/stem/kernel").l2 == run.histograms("stem/kernel").l2
-    assert run.statistic("drift", "params/stem").values == run.statistic("drift", "stem").values
+    assert run.histograms("stem", kind="activations").l2 == pytest.approx([norm_of(stem)], 1e-5)
 
 
 def test_moving_statistics_join_their_layer(tmp_path):
@@ -110,7 +107,7 @@ def test_moving_statistics_join_their_layer(tmp_path):
         lv.log_tensors(variables)
     run = lv.read_run(tmp_path)
     assert layers_in(tmp_path) == ["layers_0", "layers_1"]
-    assert run.histograms("batch_stats/layers_1/var").mean == run.histograms("layers_1/var").mean == [1]
+    assert run.histograms("layers_1/var").mean == [1]
 
 
 def test_gradients_that_a_map_has_made_tell_no_order(tmp_path):

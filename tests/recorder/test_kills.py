@@ -82,6 +82,30 @@ def test_a_run_that_is_still_being_written_is_not_continued(tmp_path, caplog):
     assert len(lv.read_runs(tmp_path)["run"].scalars("loss")) > 1
 
 
+def test_nor_is_one_whose_step_takes_longer_than_the_wait(tmp_path):
+    with lv.Recorder(tmp_path / "run") as slow:
+        for step in range(1, 21):
+            slow.log_scalars({"loss": 1.0}, step=step)
+            if step == 10:
+                with lv.Recorder(tmp_path / "run", initial_step=5) as second:
+                    second.log_scalars({"loss": 2.0}, step=6)
+    assert [len(run.scalars("loss")) for run in lv.read_runs(tmp_path).values()] == [20, 1]
+
+
+@pytest.mark.parametrize("how", [{"initial_step": 5000}, {"resume": "always"}])
+def test_the_steps_that_a_kill_has_cost_are_marked_at_the_resume(tmp_path, how):
+    reached = forking.CONTEXT.RawValue("q", 0)
+    with forking.started(train_for_ever, tmp_path, reached) as process:
+        eventually(lambda: reached.value > 30)
+        os.kill(process.pid, signal.SIGKILL)
+        process.join()
+    last = lv.read_run(tmp_path).scalars("loss").steps[-1]
+    with lv.Recorder(tmp_path, **how) as rec:
+        rec.log_scalars({"loss": 1.0}, step=5001)
+    (note,) = lv.read_run(tmp_path).notes
+    assert note.reason.startswith(f"Steps {last + 1} to 5,000 have gaps")
+
+
 LOOP = """
 import signal, sys, threading, tb_layerview as lv
 signal.signal(signal.SIGINT, signal.default_int_handler)

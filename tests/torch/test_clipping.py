@@ -14,6 +14,8 @@ CLIPPERS = {
     "by norm": lambda model: clip_grad_norm_(model.parameters(), 0.1),
     "without effect": lambda model: clip_grad_norm_(model.parameters(), 1e9),
     "by value": lambda model: clip_grad_value_(model.parameters(), 0.01),
+    "by hand": lambda model: [w.grad.mul_(f) for f in [0.1 / norm(model)] for w in model.parameters()],
+    "by hand through data": lambda model: [w.grad.data.clamp_(-0.01, 0.01) for w in model.parameters()],
     "part by part": lambda model: [clip_grad_norm_(part.parameters(), 0.1) for part in model],
 }
 
@@ -56,6 +58,48 @@ def test_clipping_another_model_or_only_taking_a_norm_is_no_clipping(tmp_path):
         torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
         optimizer.step()
     assert "unclipped_gradient_norm" not in lv.read_run(tmp_path).scalar_names()
+
+
+@pytest.mark.parametrize("divisor", [3, 1024])
+def test_averaging_or_unscaling_by_hand_is_no_clipping(tmp_path, divisor):
+    model = mlp()
+    optimizer = sgd(model)
+    with lv.Recorder(tmp_path, None):
+        watch(model, optimizer)
+        for step in range(3):
+            optimizer.zero_grad()
+            (divisor * loss_of(model, step)).backward()
+            for weight in model.parameters():
+                weight.grad /= divisor
+            optimizer.step()
+    run = lv.read_run(tmp_path)
+    assert run.statistic("gradient_peak").values == pytest.approx(run.scalars("gradient_norm").values)
+
+
+def test_a_spike_that_is_the_first_to_be_clipped_by_hand_keeps_its_height(tmp_path):
+    model, before = mlp(), []
+    optimizer = sgd(model)
+    with lv.Recorder(tmp_path, None):
+        watch(model, optimizer)
+        for step in range(1, 9):
+            optimizer.zero_grad()
+            (loss_of(model, step) * (1e7 if step == 7 else 1)).backward()
+            before.append(norm(model))
+            for weight in model.parameters() if before[-1] > 100 else ():
+                weight.grad.data.mul_(1 / before[-1])
+            optimizer.step()
+    assert lv.read_run(tmp_path).statistic("gradient_peak").values == pytest.approx(before, rel=1e-5)
+
+
+def test_a_norm_whose_squares_underflow_is_not_zero(tmp_path):
+    model = mlp()
+    optimizer = sgd(model)
+    with lv.Recorder(tmp_path, None):
+        watch(model, optimizer)
+        (loss_of(model, 0) * 1e-28).backward()
+        optimizer.step()
+    truth = torch.cat([weight.grad.flatten() for weight in model.parameters()]).double().norm().item()
+    assert lv.read_run(tmp_path).scalars("gradient_norm").values == pytest.approx([truth], 1e-4, 0)
 
 
 def test_clipping_still_compiles_into_one_graph(tmp_path):

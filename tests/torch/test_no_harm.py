@@ -137,7 +137,8 @@ def test_a_plain_step_adds_no_operator_to_either_pass(tmp_path, monkeypatch):
     def operators():
         optimizer.zero_grad()
         with Operators() as mode:
-            loss_of(model, 0).backward()
+            loss = loss_of(model, 0)
+            torch.autograd.grad(loss, list(model.parameters()))
         return mode.seen
 
     monkeypatch.setattr("tb_layerview.torch._internals.outside_modes", contextlib.nullcontext)

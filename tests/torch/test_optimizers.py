@@ -130,3 +130,81 @@ def test_an_optimizer_without_hooks_is_recorded_like_any_other(read):
     assert_describes(run.histograms("head/weight"), 3, model.head.weight)
     assert run.histograms("head", kind="activations").steps.tolist() == [1, 2, 3]
     assert_describes(run.histograms("head/weight", kind="updates"), 3, -0.1 * model.head.weight.grad)
+
+
+@pytest.mark.parametrize("logs", [True, False])
+@pytest.mark.parametrize(("first", "second"), [("", ""), ("head", ""), ("", "head"), ("head", "hidden")])
+def test_an_optimizer_that_takes_over_is_followed_unasked(tmp_path, first, second, logs):
+    model = mlp()
+    work = train_and_log if logs else lambda model, optimizers, steps: train(model, *optimizers, steps)
+    with lv.Recorder(tmp_path, "1 step"):
+        watch(model, earlier := torch.optim.SGD(model.get_submodule(first).parameters(), 0.5))
+        work(model, [earlier], 3)
+        if not logs:
+            del earlier
+        work(model, [torch.optim.SGD(model.get_submodule(second).parameters(), 0.25)], 3)
+    run, steps = lv.read_run(tmp_path), [1, 2, 3, 4, 5, 6]
+    assert (
+        run.statistic("gradient_peak").steps.tolist()
+        == run.statistic("gradient_norm").steps.tolist()
+        == steps
+    )
+    assert not logs or run.scalars("loss").steps.tolist() == steps
+    assert [rate for rates in curves(run, "learning_rate").values() for rate in rates] == [0.5] * 3 + [
+        0.25
+    ] * 3
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_second_optimizer_of_other_weights_shares_the_step_unasked(tmp_path, order):
+    model = mlp()
+    optimizers = [
+        torch.optim.SGD(model.hidden.parameters(), 0.5),
+        torch.optim.Adam(model.head.parameters(), 0.25),
+    ]
+    with lv.Recorder(tmp_path, "3 steps"):
+        watch(model, optimizers[0])
+        train_and_log(model, optimizers[::order], 3)
+        weights = {
+            path: model.get_parameter(path.replace("/", ".")).clone()
+            for path in ("hidden/0/weight", "head/weight")
+        }
+        train_and_log(model, optimizers[::order], 21)
+    run = lv.read_run(tmp_path)
+    assert curves(run, "learning_rate") == {"learning_rate": [0.5] * 24, "learning_rate (2)": [0.25] * 24}
+    assert (
+        run.scalars("loss").steps.tolist() == run.statistic("gradient_peak").steps.tolist() == [*range(1, 25)]
+    )
+    for path, weight in weights.items():
+        assert_describes(run.histograms(path), 3, weight)
+        assert set(run.histograms(path, kind="updates").steps) >= set(range(3, 25, 3))
+    assert "not-learning" not in [finding.rule for finding in lv.diagnose(run)]
+
+
+def test_two_players_in_one_module_make_one_step_of_a_round(rec, read):
+    model = nn.ModuleDict({"generator": nn.Linear(6, 4), "critic": nn.Linear(4, 1)})
+    optimizers = {name: torch.optim.SGD(part.parameters(), 0.1) for name, part in model.items()}
+    watch(model, optimizers["critic"])
+    for _ in range(4):
+        for name, sign in (("critic", 1), ("generator", -1)):
+            optimizers[name].zero_grad()
+            (loss := sign * model["critic"](model["generator"](torch.ones(2, 6))).mean()).backward()
+            optimizers[name].step()
+            rec.log_scalars({f"{name}_loss": loss})
+    run = read()
+    for name in ("critic_loss", "generator_loss", "gradient_norm", "gradient_norm (2)"):
+        assert run.scalars(name).steps.tolist() == [1, 2, 3, 4]
+    assert "stale-gradients" not in [finding.rule for finding in lv.diagnose(run)]
+
+
+def test_an_update_that_raises_does_not_end_the_recording(rec, read):
+    class Failing(torch.optim.SGD):
+        def step(self):
+            raise KeyboardInterrupt
+
+    model = mlp()
+    watch(model, failing := Failing(model.parameters(), 0.1))
+    with pytest.raises(KeyboardInterrupt):
+        train(model, failing, 1)
+    train(model, torch.optim.SGD(model.parameters(), 0.1), 2)
+    assert read().scalars("gradient_norm").steps.tolist() == [1, 2]

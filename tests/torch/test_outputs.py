@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from tb_layerview._runs.run import log_of
 from tb_layerview.torch import watch
 from tests.torch.loops import assert_describes, sgd
 from tests.torch.test_pretrained import TEXTS, distilbert, t5, tokens
@@ -43,9 +44,54 @@ def test_outputs_have_their_names_and_a_loss_is_none(read, compiled):
     step_of(model, torch.compile(forward, backend="aot_eager") if compiled else forward)
     run = read()
     assert run.histogram_paths(kind="activations") == ["head", "head/features"]
-    for names, tensor in {("", "/logits", "/output_1"): logits, ("/features", "/output_2"): 2 * x}.items():
-        for name in names:
-            assert_describes(run.histograms(f"head{name}", kind="activations"), 1, tensor)
+    assert_describes(run.histograms("head", kind="activations"), 1, logits)
+    assert_describes(run.histograms("head/features", kind="activations"), 1, 2 * x)
+    assert log_of(run).node_at["head"].label == "logits"
+    assert log_of(run).aliases == {}
+
+
+class Stage(nn.Linear):
+    def __init__(self, reads, writes):
+        super().__init__(4, 4)
+        self.reads, self.writes = reads, writes
+
+    def forward(self, features):
+        features[self.writes] = super().forward(features[self.reads])
+        return features
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_of_a_dictionary_that_is_passed_along_a_module_shows_what_it_added_or_changed(read, compiled):
+    model = nn.Sequential(Stage("x", "hidden"), Stage("hidden", "hidden"), Stage("hidden", "scores"))
+    mask, x = torch.ones(3, 5).tril(1).long(), torch.randn(3, 5, 4)
+    features = {"input_ids": 1000 * mask, "attention_mask": mask, "x": x}
+    first = nn.Linear.forward(model[0], x)
+    second = nn.Linear.forward(model[1], first)
+    call = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+    step_of(model, lambda: call(features)["scores"].sum())
+    run = read()
+    assert run.histogram_paths(kind="activations") == ["0", "1", "2"]
+    assert_describes(run.histograms("0", kind="activations"), 1, first[mask.bool()])
+    assert_describes(run.histograms("1", kind="activations"), 1, second[mask.bool()])
+    assert {path for path in run.histogram_paths(kind="data") if "inputs" in path} == {
+        f"inputs/{name}" for name in ("input_ids", "attention_mask", "x")
+    }
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_sentence_model_has_the_activations_of_its_tokens_under_a_cached_loss_too(read, cached):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import losses
+
+    model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu").train()
+    del model[0].auto_model.encoder.layer[1:]
+    loss = losses.CachedMultipleNegativesRankingLoss if cached else losses.MultipleNegativesRankingLoss
+    columns = [model.preprocess(texts) for texts in (TEXTS, TEXTS[::-1])]
+    count = sum(int(column["attention_mask"].sum()) for column in columns)
+    step_of(model, lambda: loss(model, **({"mini_batch_size": 2} if cached else {}))(columns, None))
+    run = read()
+    assert run.histograms("0/model/encoder/layer/0", kind="activations").count.tolist() == [384 * count]
+    assert run.histograms("2", kind="activations").l2 == pytest.approx([(2 * len(TEXTS)) ** 0.5], 1e-3)
 
 
 def test_padding_is_left_out(read):

@@ -254,3 +254,16 @@ def test_a_model_that_talks_to_other_workers_is_stopped_first_and_the_norms_say_
         torch.distributed.destroy_process_group()
     assert len(reduced) == 5
     assert any("other workers" in note.reason for note in lv.read_run(tmp_path).notes)
+
+
+@pytest.mark.parametrize("logs", [True, False])
+def test_a_loss_that_overflows_alone_is_not_blamed_on_the_weights_that_follow(tmp_path, logs):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    with lv.Recorder(tmp_path, None) as rec:
+        watch(model, optimizer)
+        (loss := (model(torch.ones(4, 2)) - 1e25).square().mean()).backward()
+        optimizer.step()
+        rec.log_scalars({"loss": loss} if logs else {})
+    found = [(mark.step, mark.phase) for mark in marks_in(tmp_path, NonFinite)]
+    assert found == ([(1, "loss")] if logs else [])

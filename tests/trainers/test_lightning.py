@@ -232,3 +232,30 @@ def test_after_early_stopping_the_last_weights_are_not_the_averaged_ones(tmp_pat
     lightning_trainer(tmp_path, callbacks).fit(model := Classifier(), loader())
     assert not torch.equal(model.body[0].weight, last.weight)
     assert_describes(lv.read_run(tmp_path / "run").histograms("body/0/weight"), 5, last.weight)
+
+
+@pytest.mark.parametrize("epoch", [0, 1])
+def test_a_search_for_the_rate_makes_no_steps_of_the_run(tmp_path, epoch):
+    class Finder(lightning.pytorch.callbacks.LearningRateFinder):
+        def on_fit_start(self, trainer, module):
+            pass
+
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == epoch:
+                self.lr_find(trainer, module)
+
+    callbacks = [Finder(num_training_steps=25, attr_name="rate"), LayerView(tmp_path / "run")]
+    trainer = lightning_trainer(tmp_path, callbacks, max_epochs=3)
+    trainer.fit(Classifier(), loader())
+    (run,) = lv.read_runs(tmp_path / "run").values()
+    for name in ("loss", "acc", "gradient_norm"):
+        assert list(points(run, name)) == list(range(1, trainer.global_step + 1))
+
+
+def test_a_callback_that_validates_another_model_leaves_the_first_ones_run_alone(tmp_path):
+    trainer = lightning_trainer(tmp_path, [LayerView(tmp_path / "run")], max_epochs=1)
+    trainer.fit(first := Classifier(), loader())
+    trainer.validate(first, loader(10), verbose=False)
+    trainer.validate(Classifier(4), loader(10), verbose=False)
+    runs = lv.read_runs(tmp_path / "run").values()
+    assert [len(run.scalars("loss", split="validation", view="epoch")) for run in runs] == [1, 1]

@@ -254,3 +254,50 @@ def test_an_evaluation_neither_stops_a_resume_nor_takes_the_summarys_place(tmp_p
     assert points(run, "loss", split="eval_train", view="epoch") == pytest.approx(
         {10: evaluated["train_loss"]}
     )
+
+
+def test_the_best_model_is_evaluated_at_its_own_step(tmp_path):
+    every = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "score"}
+    scores = iter([1, 3, 2, 2, 2, 3, 3])
+    parts = {"eval_dataset": tiny_rows(8), "compute_metrics": lambda _: {"score": float(next(scores))}}
+    trainer = hugging_face(tmp_path, tiny_bert(), [LayerView(tmp_path / "run")], parts, **every, **best)
+    trainer.train()
+    during = logged(trainer, "eval_loss")
+    trainer.evaluate()
+    tested = trainer.predict(tiny_rows(6)).metrics
+    run = lv.read_run(tmp_path / "run")
+    assert points(run, "loss", split="validation", view="epoch") == pytest.approx(during)
+    assert points(run, "loss", split="test", view="epoch") == pytest.approx({4: tested["test_loss"]})
+    assert list(points(run, "loss")) == list(range(1, 11))
+
+
+@pytest.mark.parametrize("fails_at", [0, 2])
+def test_a_search_for_the_batch_size_leaves_one_run(tmp_path, fails_at):
+    class Cramped(transformers.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            if len(inputs["input_ids"]) > 6 and self.state.global_step >= fails_at:
+                raise RuntimeError("CUDA out of memory.")
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    callbacks = [LayerView(tmp_path / "run", resume="never")]
+    search = {"auto_find_batch_size": True, "per_device_train_batch_size": 8, "max_steps": 5}
+    trainer = hugging_face(
+        tmp_path, tiny_bert(), callbacks, {"train_dataset": tiny_rows(64)}, Cramped, **search
+    )
+    trainer.train()
+    (run,) = lv.read_runs(tmp_path / "run").values()
+    assert points(run, "loss") == pytest.approx(logged(trainer, "loss"), 1e-4)
+
+
+def test_the_log_is_whole_at_a_checkpoint_and_a_resumed_epoch_has_the_mean_of_all_its_steps(tmp_path):
+    class Reading(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **unused):
+            assert lv.read_run(tmp_path / "run").scalars("loss").steps[-1] == state.global_step
+
+    for resume in (None, str(tmp_path / "output/checkpoint-7")):
+        callbacks = [Reading(), LayerView(tmp_path / "run")]
+        hugging_face(tmp_path, tiny_bert(), callbacks, save_strategy="steps", save_steps=7).train(resume)
+    run = lv.read_run(tmp_path / "run")
+    means = run.scalars("loss").values.reshape(2, 5).mean(1)
+    assert points(run, "loss", view="epoch") == pytest.approx({5: means[0], 10: means[1]})
