@@ -127,4 +127,4 @@ def refusing_hooks(detached: Callable[[], Patch]) -> Patch:
                 stack.enter_context(patches.around(module, graphing.__name__, wrapper))
         return stack.close
 
-    return patches.shared("modules without hooks", install, detached)
+    return patches.shared("torch.cuda.make_graphed_callables", install, detached)

@@ -1,0 +1,23 @@
+"""All that is patched in a framework is in the manual, and is put back."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tb_layerview._core import patches
+from tests.contract.job import Job
+
+pytestmark = pytest.mark.slow
+
+MANUAL = (Path(__file__).parents[2] / "docs/guarantees.md").read_text()
+LISTED = set(re.findall(r"(\w+)`", MANUAL.partition("## What is patched")[2].partition("\n## ")[0]))
+
+
+def test_the_manual_lists_each_patch_and_none_outlives_the_run(framework, tmp_path, monkeypatch):
+    labels, shared = set(), patches.shared
+    monkeypatch.setattr(patches, "shared", lambda label, *rest: labels.add(label) or shared(label, *rest))
+    framework.train(Job(steps=2, loss_scale=4.0), tmp_path)
+    assert {label.rpartition(".")[2] for label in labels} <= LISTED
+    assert bool(labels) != framework.__name__.endswith("optax")
+    assert patches.in_place() == []
