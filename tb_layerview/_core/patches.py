@@ -76,6 +76,8 @@ def around(
 
         placed = functools.wraps(original)(adapt(original, wrapped) if adapt else wrapped)
         vars(placed)["autograph_info__"] = None  # AutoGraph leaves such a function as it is.
+        if isinstance(owner, types.ModuleType):  # Pickle looks a function up by these.
+            placed.__module__, placed.__qualname__ = owner.__name__, name
         setattr(owner, name, placed)
 
         def undo() -> None:

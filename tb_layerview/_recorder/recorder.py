@@ -72,7 +72,7 @@ class Recorder:
 
     @property
     def step(self) -> int:
-        """What `step=None` stands for. It starts at the run's first step."""
+        """The latest step that is finished. It starts at the run's first step."""
         return running_step.now(self._session)
 
     @step.setter

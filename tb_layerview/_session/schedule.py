@@ -62,7 +62,7 @@ class Schedule:
                 self._begin_snapshot()
             self.budget.exempt = True
 
-    def move(self, by: int, *, count_anew: bool) -> None:
+    def move(self, by: int, count_anew: bool) -> None:
         """The run's steps are renumbered. Unless it is to `count_anew`, the same updates stay due."""
         with self._lock:
             if count_anew:

@@ -44,11 +44,11 @@ class Session:
         job = workers.job()
         self.log_dir = log_dir = options.log_dir
         self.start = start
-        self.steps = Steps(
-            start.step, self._renumber, lambda reason: self.notes.add(reason), assumed=start.assumed
-        )
         self.schedule = schedule = Schedule(options.frequency, options.overhead)
         self.notes: Notes = Notes(lambda mark: self.writer.mark(mark), lambda: self.step)
+        # Workers must agree on snapshots, though the loop may give its steps to one of them alone.
+        move = schedule.move if job is None else lambda by, whole: schedule.move(by, False)
+        self.steps = Steps(start.step, self._go_on_from, move, self.notes.add, assumed=start.assumed)
         self.group = WorkerGroup(job, lambda reason: self.notes.warn(reason, "workers")) if job else None
         self.writer: SummarizingWriter = SummarizingWriter(
             log_dir,
@@ -90,7 +90,7 @@ class Session:
             settings |= shareable(found()) if found else {}
         settings |= options.config if found else {}
         self.writer.open(Manifest(start.step if start.supersedes else None, settings, _versions()))
-        self._mark_hole(self.step)
+        self._go_on_from(self.step)
         for reason in start.notes:
             self.notes.warn(reason)
         if not start.provisional:
@@ -130,16 +130,6 @@ class Session:
         self.start, self.step = start, start.step
         self.tensors.origins = drift.Origins(start.origins)
         self.announce()
-
-    def _renumber(self, by: int, since: int | None) -> None:
-        """A loop that was restored from a checkpoint may start before the end of its log, or after it."""
-        self.schedule.move(by, count_anew=since is None and self.group is None)
-        if since is None or by < 0:
-            step = max((self.start.step if since is None else since - 1) + by, 0)
-            self._mark_hole(step)
-            if step < self.start.step:
-                self.start = replace(self.start, step=step)
-                self.writer.declare(Manifest(step))
 
     def should_stop(self) -> bool:
         self.steps.catch_up()
@@ -184,7 +174,11 @@ class Session:
         for flush in self.before_flush:
             flush()
 
-    def _mark_hole(self, step: int) -> None:
+    def _go_on_from(self, step: int) -> None:
+        """A loop that was restored from a checkpoint may start before the end of its log, or after it."""
+        if step < self.start.step:
+            self.start = replace(self.start, step=step)
+            self.writer.declare(Manifest(step))
         last = self.start.cut_off
         if last is not None and last < step and self.start.supersedes:
             self.start = replace(self.start, cut_off=None)

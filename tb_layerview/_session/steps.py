@@ -33,14 +33,15 @@ class Steps:
     def __init__(
         self,
         start: int,
-        renumber: Callable[[int, int | None], None],
+        restart: Callable[[int], None],
+        move_schedule: Callable[[int, bool], None],
         note: Callable[[str], None],
         *,
         assumed: bool,
     ) -> None:
         """`start` is `assumed` if it is the end of an earlier log, for want of anything better.
 
-        `renumber` is called as a listener's `move` is.
+        `restart` hears of the step that the loop really goes on from.
         """
         self.done = self._start = start
         """The number of the latest step that is finished."""
@@ -50,7 +51,7 @@ class Steps:
         self.restored = self._assumed = assumed
         """Whether the loop is likely to come from a checkpoint."""
         self.listeners: list[Listener] = []
-        self._renumber, self._note = renumber, note
+        self._restart, self._move_schedule, self._note = restart, move_schedule, note
         self._counted = self._in_doubt = False
         self._updates, self._first_update = 0, 0.0
         self._logged: set[str] = set()
@@ -108,7 +109,7 @@ class Steps:
         """The loop has logged a training batch at `step`, which by our count is of the step `own`."""
         if not self._counted:
             if self._assumed and step != self._start:
-                self._renumber(max(step - 1, 0) - self._start, None)
+                self._restart(max(step - 1, 0))
             self._assumed = False
             return
         first = self._loss is None
@@ -140,7 +141,9 @@ class Steps:
             )
 
     def _move(self, by: int, since: int | None) -> None:
-        self._renumber(by, since)
+        self._move_schedule(by, since is None)
+        if since is None or by < 0:
+            self._restart(max((self._start if since is None else since - 1) + by, 0))
         for listener in list(self.listeners):
             listener.move(by, since)
         self.done, self.moved = self.done + by, self.moved + by

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -40,10 +40,19 @@ from tb_layerview._training.step_scalars import StepScalars, Write
 FAILURE = "Cannot record a step"
 _LOOKBACK = 1024
 _IDLE_STEPS = 100
+_MOST_OPEN = 64
 _EVALUATION_MODE = (
     "The model is being trained in evaluation mode, so dropout is off and normalization layers use their "
     "moving statistics. from_pretrained returns a model in that mode; model.train() ends it."
 )
+
+
+@dataclass
+class Backlog:
+    """Of all the run's monitors: two may measure one weight, and the later measure must be written last."""
+
+    unwritten: deque[tuple[StepMonitor, Step]] = field(default_factory=deque)
+    lock: ProcessLock = field(default_factory=ProcessLock)
 
 
 def monitor_for(
@@ -66,6 +75,7 @@ def monitor_for(
             scalars, peaks, FirstNonFinite(notes), writer.mark, session.live, has_gradients=GRADIENTS in kinds
         ),
         Inspection(session.group),
+        session.extension(Backlog, Backlog),
         session.steps,
         session.schedule,
         notes,
@@ -81,6 +91,7 @@ class StepMonitor:
         snapshots: Snapshots,
         checks: Checks,
         inspection: Inspection,
+        backlog: Backlog,
         steps: Steps,
         schedule: Schedule,
         notes: Notes,
@@ -96,10 +107,9 @@ class StepMonitor:
         self._snapshots, self._checks, self._inspection = snapshots, checks, inspection
         self._steps, self._schedule, self._mark, self._look, self._alone = steps, schedule, mark, look, alone
         self._enabled = schedule.frequency.unit != "never" and bool(self.kinds)
-        self._cost, self._lock = StepCost(self.budget), ProcessLock()
+        self._cost, self._lock, self._unwritten = StepCost(self.budget), backlog.lock, backlog.unwritten
         self._open: list[Step] = []
         """Planned, and not yet updated."""
-        self._unwritten: deque[Step] = deque()
         self._unjudged: deque[Step] = deque()
         self._latest: Step | None = None
         self._weighed: Step | None = None
@@ -129,7 +139,7 @@ class StepMonitor:
         step = next((each for each in self._open if each.number == upcoming.number), None)
         if step is None:
             step = Step(upcoming.number)
-            self._open = [*(each for each in self._open[-_LOOKBACK:] if each.number < step.number), step]
+            self._open = [*(each for each in self._open[-_MOST_OPEN:] if each.number < step.number), step]
         step.epoch, step.batch = upcoming.epoch, upcoming.batch
         self._take_first_weights(step, upcoming.weights)
         self._plan(step, upcoming)
@@ -176,7 +186,8 @@ class StepMonitor:
             with self.inspecting():
                 step.marks += self._inspection.observe(step, report.sight, self.tree, weights)
             step.report, step.lag = replace(report, sight=None), None
-        self._unwritten.append(step)
+        self._unwritten.append((self, step))
+        self._unjudged.append(step)
         if report.scalars is not None:
             self._conclude()
 
@@ -237,7 +248,7 @@ class StepMonitor:
 
     def move(self, by: int, since: int | None) -> None:
         with self._lock:
-            for step in {*self._open, *self._unwritten}:
+            for step in {*self._open, *(step for monitor, step in self._unwritten if monitor is self)}:
                 step.number += by if since is None or step.number >= since else 0
             self._inspection.move(by)
 
@@ -297,32 +308,30 @@ class StepMonitor:
 
     def _add(self, step: Step) -> None:
         """One that has no report. It waits only behind others."""
-        self._unwritten.append(step)
+        self._unwritten.append((self, step))
         if len(self._unwritten) == 1 and not self._steps.in_doubt:
-            self._write(self._unwritten.popleft())
+            self._write()
 
     def _conclude(self, *, judge: bool = True) -> None:
-        last = (self._unwritten or self._unjudged or [Step(0)])[-1].report
-        if last is not None and self.is_broken(last):
+        if self._unjudged and (last := self._unjudged[-1].report) and self.is_broken(last):
             self._steps.end_doubt()
             judge = True
-        if self._steps.in_doubt:
-            return
-        while self._unwritten:
-            self._write(step := self._unwritten.popleft())
-            self._unjudged += [step] if step.report else []
-        while judge and self._unjudged:
-            self._judge(self._unjudged.popleft())
+        if not self._steps.in_doubt:
+            self._write()
+            while judge and self._unjudged:
+                self._judge(self._unjudged.popleft())
 
-    def _write(self, step: Step) -> None:
-        # In a loop that counts from 0, the first weights stand at that step, in place of those after it.
-        if step.number < 0:
-            step.number = 0
-            for other in self._unwritten:
-                other.histograms.pop(WEIGHTS if other.number == 0 else "", None)
-        self._snapshots.write(step)
-        for mark in step.marks:
-            self._mark(replace(mark, step=step.number))
+    def _write(self) -> None:
+        while self._unwritten:
+            monitor, step = self._unwritten.popleft()
+            # In a loop that counts from 0, the first weights stand at that step, in place of those after it.
+            if step.number < 0:
+                step.number = 0
+                for other in (each for _, each in self._unwritten if each.number == 0):
+                    other.histograms.pop(WEIGHTS, None)
+            monitor._snapshots.write(step)
+            for mark in step.marks:
+                self._mark(replace(mark, step=step.number))
 
     def _judge(self, step: Step) -> None:
         report, after = step.report, step.after

@@ -16,13 +16,13 @@ _ALIVE = "alive"
 """In an object store, which cannot touch a file. It holds the time."""
 
 
-def start(method: Callable[[], bool], seconds: float, closed: threading.Event) -> None:
-    """Calls `method` for as long as it returns True. It is held weakly."""
+def start(method: Callable[[], float | None], seconds: float, closed: threading.Event) -> None:
+    """Calls `method`, which is held weakly, for as long as it gives the seconds until its next call."""
     weak = weakref.WeakMethod(method)
 
-    def work() -> None:
-        while not closed.wait(seconds) and (weak() or bool)():
-            pass
+    def work(pause: float | None = seconds) -> None:
+        while pause is not None and not closed.wait(pause):
+            pause = (weak() or (lambda: None))()
 
     # Python 3.12 starts no thread once the interpreter is shutting down.
     with contextlib.suppress(RuntimeError):

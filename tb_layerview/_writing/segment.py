@@ -146,10 +146,11 @@ class SegmentWriter:
             self._closed.set()
         self._queue.flush(closing=closing, patience=patience)
 
-    def _beat(self) -> bool:
-        if at_work := self.is_at_work():
-            heartbeat.beat(self._directory)
-        return at_work
+    def _beat(self) -> float | None:
+        if not self.is_at_work():
+            return None
+        heartbeat.beat(self._directory)
+        return self._queue.pace.interval
 
     def _write_origins(self, table: int, samples: Mapping[str, Any], sink: Sink) -> None:
         for name, content in origins.files(table, samples):

@@ -91,6 +91,7 @@ class ModuleHooks:
     def follow(self) -> None:
         """After a walk: the model may have been moved, or have other layers."""
         tree, kinds = self.monitor.tree, self.monitor.kinds
+        self._modules = list(map(id, self.root.modules()))
         self.parameters = {
             path: x
             for path, x in tree.all_weights.items()
@@ -108,6 +109,9 @@ class ModuleHooks:
             )
             self._taps = [_Tap(self, m, p) for p, m in tapped.items() if not _internals.is_loss(m)]
             self._attach()
+
+    def are_current(self) -> bool:
+        return self._modules == list(map(id, self.root.modules()))
 
     def hears_this_thread(self) -> bool:
         here = threading.current_thread() is self._heard

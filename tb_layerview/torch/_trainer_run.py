@@ -22,6 +22,7 @@ from tb_layerview._runs.log import RunLog
 from tb_layerview._session import arguments
 from tb_layerview._session.budget import CHECKS, WAITING
 from tb_layerview._session.session import Session
+from tb_layerview._session.steps import Phase
 from tb_layerview._training.model_tree import ModelTree
 from tb_layerview._training.step import Upcoming
 from tb_layerview._training.step_monitor import FAILURE
@@ -105,6 +106,7 @@ class TrainerRun:
     def begin_step(self, batch: int | None, steps: int, *, ends_epoch: bool, last: bool) -> None:
         """`batch` is its place in the epoch, after so many `steps`. An unknown length is the last epoch's."""
         number, self._stepping = self.session.step + 1, True
+        self.session.steps.phase = Phase.BACKWARD
         if batch is None:
             ends_epoch = number - self._epoch_start == self._epoch_length
         if self._steps_before is None:
@@ -119,7 +121,7 @@ class TrainerRun:
         self._stepping = False
         if step is None:
             return
-        self.session.step = step
+        self.session.step, self.session.steps.phase = step, Phase.NOTHING
         updated = [
             each.updater.has_updated for each in self._watchers.all if isinstance(each, TrainingWatcher)
         ]

@@ -171,7 +171,7 @@ class TrainingWatcher(Watcher):
         if step is None:
             return
         self._updating = self._latest = step
-        if (step.snapshot and not step.repeats and self._walked is not step) or not monitor.tree.built:
+        if (step.snapshot and not step.repeats) or not monitor.tree.built:
             self._walk_again()
         holding, tree = self._holdings.of(outer), monitor.tree
         series = counter.series_of(self.updater, ids := holding.ids, [each.series for each in self._updates])

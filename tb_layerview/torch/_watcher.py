@@ -58,7 +58,6 @@ class Watcher:
         self._passes, self._inspector = Passes(), Inspector()
         self._step: Step | None = None
         """The step under way; None after a second update within one step of the run."""
-        self._walked: Step | None = None
         self._removal = contextlib.ExitStack()
         self._removal.callback(self._hooks.remove)
 
@@ -74,7 +73,6 @@ class Watcher:
         with self._guarded():
             self._explain_gaps()
             self.plan()
-            self._walked = self._step
 
     def remove(self) -> None:
         """Takes the weights a last time and removes every hook."""
@@ -101,7 +99,7 @@ class Watcher:
 
     def pass_begins(self) -> None:
         self.plan(imminent=True)
-        if self._step and self._step.snapshot and self._walked is not self._step:
+        if self._step and self._step.snapshot and not self._hooks.are_current():
             self._walk_again()  # Before the pass, so that a layer that was swapped in has its hook.
 
     def pass_ends(self, outputs: list[Any], *, training: bool) -> None:
@@ -160,7 +158,7 @@ class Watcher:
 
     def _walk_again(self) -> None:
         with self.monitor.budget.spending(SNAPSHOTS):
-            self.monitor.tree, self._walked = self._walk(), self._step
+            self.monitor.tree = self._walk()
             self._hooks.follow()
 
     def _lacks_optimizer(self, reason: str, *, warn: bool) -> None:

@@ -56,8 +56,9 @@ class LayerView(TrainerCallback, transformers.TrainerCallback):  # type: ignore[
         run.session.before_close.append(caller.finish)
         self._losses, self._best = [], None
         if isinstance(trainer := caller.variable("self"), transformers.Trainer):
-            run.around(trainer, "training_step", self._keep_loss)
-            run.before(trainer, _LOAD_BEST, functools.partial(self._load_best, run, trainer))
+            with run.guarded():
+                run.around(trainer, "training_step", self._keep_loss)
+                run.before(trainer, _LOAD_BEST, functools.partial(self._load_best, run, trainer))
         else:
             run.session.notes.warn(_NO_TRAINER)
         run.watch(

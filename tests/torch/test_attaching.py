@@ -41,6 +41,7 @@ def test_copies_and_pickles_carry_no_trace(read):
     watch(model, optimizer)
     torch.save(model, saved := io.BytesIO())
     assert b"layerview" not in saved.getvalue() + pickle.dumps(optimizer)
+    assert pickle.loads(pickle.dumps(torch.save)) is torch.save  # A pool of processes may be handed it.
     twin = copy.deepcopy(model)
     assert traces(twin, optimizer, optimizer)[0][:-2] == traces(mlp(), optimizer, optimizer)[0][:-2]
     loss_of(twin, 0).backward()

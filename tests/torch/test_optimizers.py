@@ -34,8 +34,12 @@ def test_two_optimizers_without_names_have_a_rate_and_a_norm_each(tmp_path, orde
     with lv.Recorder(tmp_path):
         for optimizer in optimizers:
             watch(model, optimizer)
-        train_and_log(model, optimizers[::order], 3)
+        train_and_log(model, optimizers[::order], 1)
+        weights = {path: model.get_parameter(path).clone() for path in ("hidden.0.weight", "head.weight")}
+        train_and_log(model, optimizers[::order], 2)
     run = lv.read_run(tmp_path)
+    for path, weight in weights.items():
+        assert_describes(run.histograms(path.replace(".", "/")), 1, weight)
     assert curves(run, "learning_rate") == {"learning_rate": [0.5] * 3, "learning_rate (2)": [0.25] * 3}
     assert run.scalars("gradient_norm (2)").values[0] == pytest.approx(
         run.statistic("gradient_norm", "head").values[0], rel=1e-5
