@@ -17,9 +17,7 @@ import numpy as np
 
 import tb_layerview as lv
 from benchmarks.devices import peak_megabytes
-from benchmarks.turns import lap_seconds, race, spread
-from tb_layerview._core import marks
-from tb_layerview._runs.run import log_of
+from benchmarks.turns import lap_seconds, race, shown, spread
 
 LAP = 10
 
@@ -101,7 +99,7 @@ def defaults(make, batch, directory, seconds):
         f"ours / plain {spread(lap_seconds(ours) / lap_seconds(plain))}; "
         f"the first {LAP} steps, with compiles, {ours.ends[1]:.1f} s against {plain.ends[1]:.1f} s; "
         f"{len(run.statistic('drift'))} snapshots; "
-        f"the tab shows {log_of(run).marks_of(marks.Cost)[-1].share:.1%}"
+        f"the tab shows {shown(run)}"
     )
 
 

@@ -11,9 +11,7 @@ import functools
 import tempfile
 
 import tb_layerview as lv
-from benchmarks.turns import lap_seconds, race, spread
-from tb_layerview._core import marks
-from tb_layerview._runs.run import log_of
+from benchmarks.turns import lap_seconds, race, shown, spread
 
 DISTILBERT = "distilbert/distilbert-base-uncased"
 
@@ -129,9 +127,9 @@ def main():
         with tempfile.TemporaryDirectory() as directory:
             contenders = {log_dir: functools.partial(rows[name], log_dir) for log_dir in (None, directory)}
             plain, ours = map(lap_seconds, race(contenders, args.seconds).values())
-            share = log_of(lv.read_run(directory)).marks_of(marks.Cost)[-1].share
+            share = shown(lv.read_run(directory))
         found = f"a step takes {1000 * plain[0]:.0f} ms; ours / plain {spread(ours / plain)}"
-        print(f"{name}: {found}; the tab shows {share:.1%}", flush=True)
+        print(f"{name}: {found}; the tab shows {share}", flush=True)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+import tb_layerview as lv
+from tb_layerview._core import marks
+from tb_layerview._runs.run import log_of
+
 TURN_SECONDS = 0.1
 
 
@@ -103,3 +107,9 @@ def _mean_laps(ends, parts):
 def spread(values, form=".3f"):
     """For what `lap_seconds` returns, or a function of it."""
     return f"{values[0]:{form}} [{values[1:].min():{form}}, {values[1:].max():{form}}]"
+
+
+def shown(run: lv.Run) -> str:
+    """The share of wall time that the tab says recording took."""
+    share = log_of(run).marks_of(marks.Cost)[-1].share
+    return "no share" if share is None else f"{share:.1%}"

@@ -21,9 +21,7 @@ from torch import nn
 
 import tb_layerview as lv
 from benchmarks.devices import peak_megabytes
-from benchmarks.turns import race, spread, whole_lap_seconds
-from tb_layerview._core import marks
-from tb_layerview._runs.run import log_of
+from benchmarks.turns import race, shown, spread, whole_lap_seconds
 from tb_layerview.torch import watch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -119,7 +117,7 @@ def defaults(make, directory, seconds):
     return (
         f"a step takes {1000 * plain[0]:.0f} ms; watched / plain {spread(ours / plain)}; without snapshots "
         f"{spread(checks / plain)}; weights at steps {run.statistic('drift').steps.tolist()[:12]}; "
-        f"the tab shows {log_of(run).marks_of(marks.Cost)[-1].share:.1%}"
+        f"the tab shows {shown(run)}"
     )
 
 

@@ -113,7 +113,8 @@ class Label:
 class Cost(AtStep):
     """Up to `step`: the share of wall time spent on recording, and the one-off compile time."""
 
-    share: float
+    share: float | None
+    """None if a part of it ran where it cannot be timed."""
     compile_seconds: float = 0.0
 
 

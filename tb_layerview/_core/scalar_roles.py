@@ -12,7 +12,7 @@ LOSS, RATE, NORM, TIMING, METRIC = "loss", "rate", "norm", "timing", "metric"
 
 # The names of the scalars that the engine adds.
 LEARNING_RATE, GRADIENT_NORM, STEP_TIME, OVERHEAD = "learning_rate", "gradient_norm", "step_time", "overhead"
-UNCLIPPED_NORM, ESTIMATED_OVERHEAD = "unclipped_gradient_norm", "overhead_estimated"
+UNCLIPPED_NORM = "unclipped_gradient_norm"
 
 # Only these exact names: "grad_norm" may be of one layer, or still be multiplied by a loss scale.
 _EXACT = {GRADIENT_NORM: NORM, STEP_TIME: TIMING, OVERHEAD: TIMING}

@@ -23,8 +23,8 @@ class Budget:
         """Whether the time of snapshots goes uncharged just now."""
         self.snapshot_seconds = 0.0
         """Charged or not."""
-        self.estimated = 0.0
-        """The seconds of checks that could not be timed."""
+        self.is_whole = True
+        """False if checks run where they cannot be timed. They are then taken to use up the budget."""
         self._overhead, self._clock = overhead, clock
         self._began: float | None = None
         self._set_aside = self._checks = self._charged = self._borrowed = 0.0
@@ -77,13 +77,9 @@ class Budget:
         return min((self._checks + self.snapshot_seconds) / max(self.elapsed, 1e-9), 1.0)
 
     @property
-    def estimated_share(self) -> float:
-        return min(self.estimated / max(self.elapsed, 1e-9), self.share)
-
-    @property
     def snapshot_share(self) -> float:
         """The share of wall time that is there for snapshots."""
-        checks = self._checks / max(self.elapsed, 1e-9)
+        checks = self._checks / max(self.elapsed, 1e-9) if self.is_whole else self._overhead
         return max(_TIMED_SHARE * self._overhead - checks, _LEAST_SHARE * self._overhead)
 
     def take(self, seconds: float, *, may_borrow: bool) -> bool:

@@ -2,24 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-import timeit
-
-import numpy as np
-
 from tb_layerview._session.budget import CHECKS, SNAPSHOTS, Budget
 from tb_layerview._training.step_report import Timing
-
-
-def one_pass(elements: int) -> float:
-    """The seconds that a CPU takes to read `elements` floats: an estimate for compiled checks."""
-    return elements and elements * _seconds_an_element()
-
-
-@functools.cache
-def _seconds_an_element() -> float:
-    values = np.ones(2**21, np.float32)
-    return min(timeit.repeat(values.max, number=1, repeat=3)) / len(values)
 
 
 class StepCost:
@@ -30,9 +14,10 @@ class StepCost:
         self._usual: float | None = None
 
     def add(self, timing: Timing, *, snapshot: bool) -> None:
-        if not snapshot and not timing.compiled:
+        if timing.checks is None:
+            self._budget.is_whole = False
+        elif not snapshot and not timing.compiled:
             self._budget.spend(CHECKS, timing.checks)
-            self._budget.estimated += timing.estimated
         if timing.seconds is None:
             return
         if timing.compiled and not (snapshot and self.first_compile):

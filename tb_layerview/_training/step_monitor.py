@@ -337,15 +337,16 @@ class StepMonitor:
         report, after = step.report, step.after
         assert report is not None
         step.report, step.after = replace(report, second_look=None), None
-        if report.timing and any(isinstance(mark, marks.Cost) for mark in step.marks):
-            self._checks.scalars.write_overhead(step.number, report, self.budget)
+        if report.timing and any(isinstance(x, marks.Cost) and x.share is not None for x in step.marks):
+            self._checks.scalars.write_overhead(step.number, report, self.budget.share)
         if self._checks.judge(step, report, self.tree.nodes) and self._alone and after:
             self._take_uncharged_weights(step.number, after)
             self._taken += 1
         self._look(step.number)
 
     def _cost_so_far(self, number: int) -> marks.Cost:
-        return marks.Cost(number, self.budget.share, self._cost.first_compile)
+        share = self.budget.share if self.budget.is_whole else None
+        return marks.Cost(number, share, self._cost.first_compile)
 
 
 def _are_of(held: StepReport, step: Step) -> bool:

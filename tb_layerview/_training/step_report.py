@@ -92,10 +92,8 @@ class Timing(NamedTuple):
     """Of the step alone, until its results were there. None where only a part of the step is seen."""
     compiled: bool = False
     """Whether it compiled its function first."""
-    checks: float = 0.0
-    """The seconds that went to checks inside it."""
-    estimated: float = 0.0
-    """The part of those that is an estimate, as compiled checks cannot be timed."""
+    checks: float | None = 0.0
+    """The seconds that went to checks inside it. None for compiled ones, which cannot be timed."""
 
 
 class Sight(NamedTuple):

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 
 from tb_layerview._core import paths, scalar_roles
 from tb_layerview._core.scalar_roles import NORM, RATE, TIMING, ScalarRole
-from tb_layerview._session.budget import Budget
 from tb_layerview._session.scalars import ScalarLog, mean_of
 from tb_layerview._training.step_report import StepReport
 
@@ -52,11 +51,8 @@ class StepScalars:
             found.append((scalar_roles.STEP_TIME, report.timing.seconds, TIMING, None))
         self._write(self._named(found, report), step)
 
-    def write_overhead(self, step: int, report: StepReport, budget: Budget) -> None:
-        share, estimated = budget.share, budget.estimated_share
-        found: list[tuple[str, float, str, str | None]] = [(scalar_roles.OVERHEAD, share, TIMING, None)]
-        found += [(scalar_roles.ESTIMATED_OVERHEAD, estimated, TIMING, None)] if estimated else []
-        self._log.add(self._named(found, report), step)
+    def write_overhead(self, step: int, report: StepReport, share: float) -> None:
+        self._log.add(self._named([(scalar_roles.OVERHEAD, share, TIMING, None)], report), step)
 
     def _named(self, found: list[tuple[str, float, str, str | None]], report: StepReport) -> dict[str, float]:
         """A scalar of the user's wins over ours of the same name."""

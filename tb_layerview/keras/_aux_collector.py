@@ -46,8 +46,6 @@ def _smallest(tensors: Sequence[Any]) -> dict[int, int]:
 
 class AuxCollector:
     def __init__(self, taps: Taps, tree: ModelTree, backend: Backend, region: Any) -> None:
-        self.checked: list[Any] = []
-        """The shapes of the tensors that flags and norms read."""
         self._taps = taps
         self._tree = tree
         self._backend = backend
@@ -103,7 +101,6 @@ class AuxCollector:
         whole = _smallest(
             [found[p][0] for p in order] if self._backend.compiles_each_norm(self._model) else []
         )
-        self.checked += [gradient.shape for gradient, _ in found.values()]
         skips = any(applied.skips for applied in self._taps.applied)
         vector = self._norms([found[path] for path in order], whole)
         yield _aux_outputs.Norms(order, skips, tuple(whole.items())), vector
@@ -133,8 +130,7 @@ class AuxCollector:
             if "float" in str(output.dtype) and output is not self._flagged:
                 self._flagged = output
                 if (reached := self.reach(output)) is not None:
-                    flag = self._backend.finite_flag(self._model, dense := self._backend.dense(reached))
-                    self.checked.append(dense.shape)
+                    flag = self._backend.finite_flag(self._model, self._backend.dense(reached))
                     self._flags += [] if flag is None else [(path, flag)]
 
     def flags(self) -> Entries:

@@ -42,8 +42,8 @@ class Step:
     metrics: dict[int, Any] = field(default_factory=dict)
     relayed: dict[str, list[Any]] = field(default_factory=dict)
     """Outputs of layers inside control flow."""
-    checks: tuple[float, float] = (0.0, 0.0)
-    """The seconds, and the part of them that is estimated, as in the engine's `Timing`."""
+    checks: float | None = 0.0
+    """In seconds, as in the engine's `Timing`."""
 
 
 class _TraceMatters(Exception):
@@ -209,9 +209,7 @@ class Stepper:
         first_run = traced or (shape not in self._shapes[tier] and self._backend.is_compiled(self.model))
         self._shapes[tier].add(shape)
         aux = self._legend.explained(keyed)
-        return Step(
-            outputs, state, aux, tier, began, first_run, self._metrics, relayed, self._cost.take(batch)
-        )
+        return Step(outputs, state, aux, tier, began, first_run, self._metrics, relayed, self._cost.take())
 
     def _around(self, full: bool) -> Around:
         if self._taps is None:
@@ -248,8 +246,7 @@ class Stepper:
                     aux = self._collect(collector, taps, outputs, logged, full)
             finally:
                 taps.clear()
-            if self._tracing:
-                self._cost.compiled(collector.checked if backend.is_on_cpu() else ())
+            self._cost.compiled |= self._tracing
             self._tracing = False
             return outputs, self._legend.keyed(aux)
 

@@ -175,7 +175,7 @@ class Training:
         monitor, aux = self._monitor, step.aux
         began, self._ended = max(step.began, self._ended), time.perf_counter()
         self._seconds.append(self._ended - began)
-        timing = Timing(self._seconds[-1], step.first_run, *step.checks)
+        timing = Timing(self._seconds[-1], step.first_run, step.checks)
         scalars = self.curves.add(step, planned.number)
         norms, flags, skipped = None, None, False
         for of, tensor in aux.of(_aux_outputs.Norms):

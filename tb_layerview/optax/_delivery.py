@@ -31,7 +31,7 @@ def deliver(watch: Watch, layout: Layout, tensors: Tensors, numbers: Numbers) ->
     numbers = numbers._replace(norms=_norms(trained) if trained else None)
     tensors = _needed(tensors, watch.kinds)
     if tracing.current():
-        return _Traced(watch, layout, sum(x.size for x in trained)).add(numbers, tensors)
+        return _Traced(watch, layout).add(numbers, tensors)
     if session := active.current():
         with followers_of(session).lock:
             follower = followers_of(session).of(watch, layout)
@@ -58,9 +58,8 @@ def _norms(gradients: list[Any]) -> Any:
 class _Traced:
     """One update in a traced function. Its host calls use NumPy alone, since JAX may be waiting for them."""
 
-    def __init__(self, watch: Watch, layout: Layout, elements: int) -> None:
+    def __init__(self, watch: Watch, layout: Layout) -> None:
         self._watch, self._layout = watch, layout
-        self._untimed = elements if jax.default_backend() == "cpu" else 0
         self._running = running_step.for_call(TRACER.function(), self._next_step)
         self._axes, self._thread = TRACER.axes(), threading.current_thread()
         self._has_copies = bool(self._axes)
@@ -117,7 +116,7 @@ class _Traced:
             with followers_of(session).lock, session.guard(FAILURE):
                 if self._has_copies:
                     session.notes.add(_COPIES)
-                return np.int32(self._follower(session).begin(numbers, self._untimed))
+                return np.int32(self._follower(session).begin(numbers, compiled=True))
         return np.int32(0)
 
     def _complete(self, step: Any, tensors: Tensors) -> np.int32:

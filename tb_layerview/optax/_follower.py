@@ -23,7 +23,6 @@ from tb_layerview._session.session import Session
 from tb_layerview._session.steps import Phase
 from tb_layerview._training.model_tree import ModelTree
 from tb_layerview._training.step import Step, Upcoming
-from tb_layerview._training.step_cost import one_pass
 from tb_layerview._training.step_counter import Moment, StepCounter, Updater, counter_of
 from tb_layerview._training.step_monitor import StepMonitor, monitor_for
 from tb_layerview._training.step_report import GradientNorms, Rate, Sight, StepReport, Timing
@@ -133,8 +132,8 @@ class Follower:
     def next_step(self) -> int | None:
         return self._counter.next_step(self._updater)
 
-    def begin(self, numbers: Numbers, untimed: int = 0) -> int:
-        """A ticket for `complete` if the tensors are wanted, else 0. Checks have read `untimed` elements."""
+    def begin(self, numbers: Numbers, *, compiled: bool = False) -> int:
+        """A ticket for `complete` if the tensors are wanted, else 0."""
         monitor, counter, updater = self._monitor, self._counter, self._updater
         if not numbers.is_update:
             counter.has_reached(Phase.BACKWARD)
@@ -147,7 +146,7 @@ class Follower:
             if number is None:
                 return 0
             count = None if numbers.own_count is None else int(numbers.own_count)
-            norms, cost = numbers.norms, one_pass(untimed)
+            norms = numbers.norms
             report = StepReport(
                 optimizer=updater.series or counter.series_of(updater, updater.weights),
                 rates=() if numbers.rate is None else (Rate(float(numbers.rate)),),
@@ -155,7 +154,7 @@ class Follower:
                 observations=[]
                 if updater.has_updated
                 else [Optimizer(0, "optax", "", monitor.tree.root, count)],
-                timing=Timing(None, checks=cost, estimated=cost) if untimed else None,
+                timing=Timing(None, checks=None) if compiled else None,
             )
             counter.end_update(updater, number)
             step = monitor.step_begins(Upcoming(number, imminent=True, since=since))

@@ -119,8 +119,10 @@ class ModuleHooks:
 
     def trains_in_this_thread(self) -> bool:
         """Only then are gradients read. PyTorch crashes if one thread reads one while another sets it."""
-        here = threading.current_thread()
-        return self.hears_this_thread() and (self._first_threads or {self._updating}) == {here}
+        return self.hears_this_thread() and self.is_updating_thread()
+
+    def is_updating_thread(self) -> bool:
+        return (self._first_threads or {self._updating}) == {threading.current_thread()}
 
     def may_begin_pass(self) -> bool:
         """The thread that made the latest update comes first."""

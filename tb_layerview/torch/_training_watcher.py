@@ -271,7 +271,7 @@ class TrainingWatcher(Watcher):
                     self._gradients.note(event, found)
 
     def _save(self, call: Function, *args: Any, **kwargs: Any) -> Any:
-        if self._hooks.trains_in_this_thread() and self.updater.has_updated and not self._updating:
+        if self._hooks.is_updating_thread() and self.updater.has_updated and not self._updating:
             self._run.checkpoint()
         return call(*args, **kwargs)
 

@@ -149,7 +149,8 @@ def test_data_is_uploaded_unasked_and_nothing_is_uploaded_twice(s3, bucket, requ
                 )
             )
     uploads = re.findall(rf"PUT /({bucket[5:]}/\S+)", requests_log.read_text())
-    assert sorted(uploads) == s3.find(bucket)
+    uploads = [name for name in uploads if not name.endswith("/alive")]  # The heartbeat.
+    assert sorted(uploads) == [name for name in s3.find(bucket) if not name.endswith("/alive")]
     assert len(uploads) < 25
 
 

@@ -132,8 +132,9 @@ def test_auto_starts_dense_and_records_its_cost(tmp_path):
     run = fit(mlp(), tmp_path, *data(40), histogram_freq="auto", overhead=1e-6)
 
     assert run.histograms("out/bias").steps.tolist()[:7] == [0, 1, 2, 4, 8, 16, 32]
-    assert 0 < run.scalars("overhead").values[-1] <= 1
-    assert log_of(run).marks_of(marks.Cost)[-1].step == 40
+    cost, eager = log_of(run).marks_of(marks.Cost)[-1], keras.backend.backend() == "torch"
+    assert (cost.step, cost.share is not None, "overhead" in run.scalar_names()) == (40, eager, eager)
+    assert not eager or 0 < run.scalars("overhead").values[-1] <= 1
 
 
 def test_where_taps_fail_training_goes_on_and_one_warning_says_what_is_missing(tmp_path, monkeypatch):

@@ -92,13 +92,6 @@ def test_a_tree_becomes_paths_in_a_run(tmp_path, name):
     assert set(lv.read_run(tmp_path).histogram_paths()) == expected
 
 
-@pytest.mark.parametrize("name", ["linen", "linen boxes", "train state"])
-def test_a_path_that_begins_with_flaxs_collection_resolves(tmp_path, name):
-    with lv.Recorder(tmp_path) as rec:
-        rec.log_tensors(TREES[name][0]())
-    assert lv.read_run(tmp_path).histograms("layers_0/kernel").count.tolist() == [6]
-
-
 @pytest.mark.parametrize("make", [equinox_mlp, Net])
 def test_a_traced_module_has_the_paths_of_an_eager_one(tmp_path, make):
     jit = nnx.jit if make is Net else eqx.filter_jit

@@ -9,6 +9,8 @@ import optax
 import pytest
 
 import tb_layerview as lv
+from tb_layerview._core.marks import Cost
+from tb_layerview._runs.run import log_of
 from tb_layerview.optax import watch
 from tests.jax_process import run_jax
 from tests.optax.jobs import X, assert_snapshot, by_path, initial, loss_of, norm_of, step_with, train
@@ -56,7 +58,7 @@ def test_the_records_are_those_of_an_unwatched_twin(tmp_path, loop):
     peaks = [norm_of(each[2]["params"]["stem"]) for each in history]
     assert run.statistic("gradient_peak", "stem").values == pytest.approx(peaks, 1e-3)
     assert run.notes == []
-    assert ("overhead_estimated" in run.scalar_names()) == (loop != "eager")
+    assert (log_of(run).marks_of(Cost)[-1].share is None) == (loop != "eager")
     assert "step_time" not in run.scalar_names()  # An optimizer sees only a part of the step.
 
 

@@ -43,7 +43,7 @@ def test_a_folder_that_refuses_to_append_keeps_every_point_in_new_files(mount):
         for step in (1, 2):
             rec.log_embeddings("words", np.eye(3), step=step)
             rec.flush()
-        assert active.current().writer._queue._pace is writer.REMOTE
+        assert active.current().writer._queue.pace is writer.REMOTE
     with lv.Recorder(mount, resume="always") as rec:
         assert rec.step == 19
         train(rec, [20])

@@ -239,6 +239,7 @@ def test_a_cell_that_is_run_again_and_again_leaves_a_run_each_time_and_nothing_e
         rec.log_scalars({"cell": number})
         if closes:
             rec.close()
+    del rec  # An open one shows that it is alive.
     eventually(lambda: set(threading.enumerate()) <= threads)
     gc.collect()
     assert len(os.listdir("/dev/fd")) <= descriptors

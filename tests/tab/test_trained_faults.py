@@ -109,9 +109,8 @@ def test_what_hardly_changes_looks_constant_and_no_label_is_cut(visit):
     tab.chart("weights", "")
     texts = tab.written(lambda: tab.press("Reset zoom"))
     assert "+2459000.5" in [text for text, *_ in texts] and min(left for _, left, _ in texts) >= 0
-    expect(tab.find(".cost")).to_contain_text(
-        "about 3.6% of wall time. Part of it runs inside the compiled step"
-    )
+    # Its share was partly an estimate, as in logs of release 0.2.
+    expect(tab.find(".cost")).to_have_text("Recording took 2.5 s to compile once")
 
 
 def test_five_epochs_with_a_resume_in_the_second_stand_at_one_to_five(visit):

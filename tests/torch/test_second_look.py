@@ -212,7 +212,7 @@ def test_it_leaves_no_trace(tmp_path):
     torch.testing.assert_close(watched, plain, rtol=0, atol=0)
 
 
-def test_a_late_look_does_not_disturb_the_checkpoint_that_it_falls_in(tmp_path):
+def test_a_loss_that_shows_as_broken_after_its_update_does_not_disturb_the_next_checkpoint(tmp_path):
     def weights(log_dir):
         torch.manual_seed(0)
         model = Model()
@@ -229,7 +229,7 @@ def test_a_late_look_does_not_disturb_the_checkpoint_that_it_falls_in(tmp_path):
         return model.state_dict()
 
     torch.testing.assert_close(weights(tmp_path), weights(None), rtol=0, atol=0)
-    assert marks_in(tmp_path, NonFinite) == [NonFinite(BROKEN, None, "loss")]
+    assert marks_in(tmp_path, NonFinite) == [NonFinite(BROKEN, None, "unknown")]
 
 
 def test_an_overflow_that_loss_scaling_absorbs_repeats_nothing(tmp_path):

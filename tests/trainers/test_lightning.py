@@ -253,9 +253,10 @@ def test_a_search_for_the_rate_makes_no_steps_of_the_run(tmp_path, epoch):
 
 
 def test_a_callback_that_validates_another_model_leaves_the_first_ones_run_alone(tmp_path):
-    trainer = lightning_trainer(tmp_path, [LayerView(tmp_path / "run")], max_epochs=1)
+    callback = LayerView(tmp_path / "run")
+    trainer = lightning_trainer(tmp_path, [callback], max_epochs=1)
     trainer.fit(first := Classifier(), loader())
     trainer.validate(first, loader(10), verbose=False)
-    trainer.validate(Classifier(4), loader(10), verbose=False)
+    lightning_trainer(tmp_path, [callback]).validate(Classifier(4), loader(10), verbose=False)
     runs = lv.read_runs(tmp_path / "run").values()
     assert [len(run.scalars("loss", split="validation", view="epoch")) for run in runs] == [1, 1]

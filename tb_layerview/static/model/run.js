@@ -44,7 +44,7 @@ import { whole } from "./format.js";
  * @property {number} furthest the last step, superseded points included
  * @property {number} last_snapshot
  * @property {number[]} resumes
- * @property {{share: number, compile_seconds: number} | null} cost
+ * @property {{share: number | null, compile_seconds: number} | null} cost
  * @property {Layout} layout
  * @property {Note[]} notes
  * @property {(type: string) => any[]} marks those of one class of `_core/marks.py`, by its name

@@ -8,7 +8,6 @@ import { choice, h, lineKey, link, muted, panel, refill, searchBox, toggle, togg
 import { whole } from "../model/format.js";
 import { firstMetrics, isFound, metricsOf } from "../model/metrics.js";
 import { state, update, watch } from "../state.js";
-import { ESTIMATE, isEstimated } from "./notes.js";
 
 /** @typedef {import("../model/metrics.js").Metric} Metric */
 
@@ -107,8 +106,7 @@ function smoothing() {
 /** What the recorder says a metric's values really are. @param {string} name */
 function labelsOf(name) {
   const labels = state.loaded.flatMap((run) => run.marks("Label").filter((mark) => mark.name === name));
-  const estimated = name === "overhead" && state.loaded.some(isEstimated) ? [ESTIMATE] : [];
-  return [...new Set([...labels.map((mark) => mark.text), ...estimated])].join(" ");
+  return [...new Set(labels.map((mark) => mark.text))].join(" ");
 }
 
 /** None for a lone training curve. @param {Metric} metric @param {"batch" | "epoch"} side */

@@ -20,30 +20,24 @@ export function notesView() {
   return button;
 }
 
-export const ESTIMATE =
-  "Part of it runs inside the compiled step, where it cannot be timed, and is estimated.";
-
 export function costView() {
   const element = h("span", { class: "cost muted" });
   watch(["loaded"], () => {
     const [run, ...others] = state.loaded;
-    const text = run && !others.length ? costText(run) : "";
-    const reason = text && isEstimated(run) ? ESTIMATE : "";
-    element.title = [text, reason].filter(Boolean).join(". ");
-    refill(element, text, () => [text, reason && h("span", { class: "spoken" }, `. ${reason}`)]);
+    element.title = run && !others.length ? costText(run) : "";
+    refill(element, element.title, () => [element.title]);
   });
   return element;
 }
 
-/** @param {Run} run */
-export const isEstimated = (run) => run.layout.scalars.some(({ name }) => name === "overhead_estimated");
-
-/** @param {Run} run */
-function costText(run) {
-  const { cost } = run;
-  if (!cost) return "";
-  const compiling = cost.compile_seconds ? `, ${number(cost.compile_seconds, 2)} s to compile once` : "";
-  return `Recording took ${isEstimated(run) ? "about " : ""}${percent(cost.share)} of wall time${compiling}`;
+/** A share is shown only if all of it was measured. @param {Run} run */
+function costText({ cost, layout }) {
+  const measured = !layout.scalars.some(({ name }) => name === "overhead_estimated");
+  const parts = [
+    typeof cost?.share === "number" && measured && `${percent(cost.share)} of wall time`,
+    cost?.compile_seconds && `${number(cost.compile_seconds, 2)} s to compile once`,
+  ].filter(Boolean);
+  return parts.length ? `Recording took ${parts.join(", ")}` : "";
 }
 
 /** @param {Run} run @returns {import("../model/run.js").Note[]} */
@@ -64,7 +58,7 @@ function openNotes() {
     return [
       h("h3", {}, runSwatch(run.name), labelOf(run.name)),
       notes.length ? h("ul", {}, ...notes) : h("p", { class: "muted" }, "This run has no notes."),
-      run.cost && h("p", {}, `${costText(run)}. ${isEstimated(run) ? ESTIMATE : ""}`),
+      h("p", {}, costText(run)),
       settings.length > 0 && table(["Setting", "Value"], settings),
     ];
   });
