@@ -16,9 +16,8 @@ from tb_layerview._core.version import VERSION
 from tb_layerview._events.manifest import Manifest
 from tb_layerview._measuring import drift
 from tb_layerview._runs.part import Part
-from tb_layerview._session import exits, trials, workers
+from tb_layerview._session import exits, found_settings, workers
 from tb_layerview._session.budget import CHECKS
-from tb_layerview._session.found_settings import shareable
 from tb_layerview._session.live import Live, small_history
 from tb_layerview._session.notes import Notes
 from tb_layerview._session.options import RunOptions
@@ -86,8 +85,8 @@ class Session:
             )
         settings: dict[str, Any] = {}
         with self.guard("Cannot read the run's settings"):
-            settings = trials.settings()
-            settings |= shareable(found()) if found else {}
+            settings = found_settings.of_trial()
+            settings |= found_settings.shareable(found()) if found else {}
         settings |= options.config if found else {}
         self.writer.open(Manifest(start.step if start.supersedes else None, settings, _versions()))
         self._go_on_from(self.step)

@@ -83,9 +83,8 @@ class Snapshots:
 
     def gradients(self, step: Step, gradients: Mapping[str, Any], scale: float = 1.0) -> None:
         if GRADIENTS in self.kinds:
-            with self._tensors.measuring(
-                GRADIENTS, step.histograms.setdefault(GRADIENTS, {})
-            ) as measurements:
+            found = step.histograms.setdefault(GRADIENTS, {})
+            with self._tensors.measuring(GRADIENTS, found) as measurements:
                 for path in filter(self.tree.weights.__contains__, gradients):
                     with measurements.reading(path):
                         size = self.tree.nodes[path].params or 0

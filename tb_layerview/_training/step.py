@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tb_layerview._core import marks
 from tb_layerview._core.histogram import Histogram
 from tb_layerview._training.moving_statistics import Lag
@@ -68,3 +70,10 @@ class Step:
     def again(self) -> Step:
         """For the update of a further optimizer."""
         return Step(self.number, self.epoch, self.batch, self.snapshot, repeats=True)
+
+    def lacks(self, held: StepReport) -> bool:
+        """Whether these gradients are its own, by their norms, and it has had no snapshot of them."""
+        theirs, own = held.norms, self.report.norms if self.report else None
+        if self.snapshot or theirs is None or own is None or theirs.layers != own.layers:
+            return False
+        return bool(np.allclose(theirs.values, own.values, 1e-3, 0, equal_nan=True))

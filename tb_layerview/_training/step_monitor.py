@@ -13,8 +13,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
 from tb_layerview._core import marks
 from tb_layerview._core.kinds import ACTIVATIONS, DATA, GRADIENTS, WEIGHTS
 from tb_layerview._core.locks import ProcessLock
@@ -65,15 +63,11 @@ def monitor_for(
         session.before_flush.append(peaks.flush)
         return peaks
 
-    scalars, peaks = (
-        StepScalars(session.scalars, tree.root, write),
-        session.extension(GradientPeaks, make_peaks),
-    )
+    peaks, first = session.extension(GradientPeaks, make_peaks), FirstNonFinite(notes)
+    scalars = StepScalars(session.scalars, tree.root, write)
     return StepMonitor(
         Snapshots(session.tensors, notes, kinds, tree),
-        Checks(
-            scalars, peaks, FirstNonFinite(notes), writer.mark, session.live, has_gradients=GRADIENTS in kinds
-        ),
+        Checks(scalars, peaks, first, writer.mark, session.live, has_gradients=GRADIENTS in kinds),
         Inspection(session.group),
         session.extension(Backlog, Backlog),
         session.steps,
@@ -230,7 +224,7 @@ class StepMonitor:
         self._checks.flush()
         if self in self._steps.listeners:
             self._steps.listeners.remove(self)
-        if self._enabled and held and self._latest and _are_of(held, self._latest):
+        if self._enabled and held and self._latest and self._latest.lacks(held):
             self._snapshots.gradients(step := Step(self._latest.number), held.gradients)
             self._add(step)
         if weights:
@@ -347,10 +341,3 @@ class StepMonitor:
     def _cost_so_far(self, number: int) -> marks.Cost:
         share = self.budget.share if self.budget.is_whole else None
         return marks.Cost(number, share, self._cost.first_compile)
-
-
-def _are_of(held: StepReport, step: Step) -> bool:
-    own, last = held.norms, step.report.norms if step.report else None
-    if step.snapshot or own is None or last is None or own.layers != last.layers:
-        return False
-    return bool(np.allclose(own.values, last.values, 1e-3, 0, equal_nan=True))

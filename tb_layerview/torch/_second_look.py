@@ -18,7 +18,7 @@ from tb_layerview._training.model_tree import ModelTree
 from tb_layerview._training.step_report import Origin, SecondLook
 from tb_layerview.torch import _internals, _sharding
 from tb_layerview.torch._held_calls import HeldCall, RandomState
-from tb_layerview.torch._module_hooks import silence
+from tb_layerview.torch._hooks import silence
 from tb_layerview.torch._nested import all_tensors, copied
 from tb_layerview.torch._origins import Origins, Taint, WouldWaitError, is_sound, rows_of
 

@@ -121,9 +121,8 @@ class TrainingWatcher(Watcher):
             ids = self._holdings.of(optimizer).ids
             if ids and not any(peer._was_given(optimizer) for peer in peers):
                 return bool(ids & self.updater.weights) or not any(ids & p.updater.weights for p in peers)
-            if (
-                self._hooks.trains_in_this_thread()
-            ):  # Its gradients went through this model, as a generator's do.
+            # Its gradients went through this model, as a generator's do.
+            if self._hooks.trains_in_this_thread():
                 self._run.steps.phase = Phase.NOTHING
         return False
 

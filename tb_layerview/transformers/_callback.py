@@ -17,7 +17,7 @@ from tb_layerview._core.run_labels import TRIAL
 from tb_layerview._core.scalar_roles import LEARNING_RATE, LOSS, TIMING, ScalarRole
 from tb_layerview._events.storage import Location, locate
 from tb_layerview._recorder.caller import Caller, close_abandoned
-from tb_layerview._session import trials
+from tb_layerview._session.found_settings import of_trial
 from tb_layerview.torch._trainer_callback import TrainerCallback
 from tb_layerview.torch._trainer_run import TrainerRun
 from tb_layerview.transformers import _logs
@@ -157,7 +157,7 @@ class LayerView(TrainerCallback, transformers.TrainerCallback):  # type: ignore[
         own = os.environ.get("TENSORBOARD_LOGGING_DIR") or getattr(args, "logging_dir", None)
         directory = self._log_dir or locate(own if own and os.path.dirname(own) != runs else runs)
         with Guard(lambda *note: None)("Cannot tell which trial this is"):  # The run notes it when it opens.
-            if state.is_hyper_param_search and (trial := trials.settings().get(TRIAL)):
+            if state.is_hyper_param_search and (trial := of_trial().get(TRIAL)):
                 return directory / (state.trial_name or f"trial-{trial}")
         return directory
 
@@ -171,9 +171,8 @@ def _is_repeat(name: str, value: Any, entry: Mapping[str, Any]) -> bool:
 def _epoch_length(args: Any, kwargs: Mapping[str, Any]) -> int | None:
     """In updates."""
     if isinstance(loader := kwargs.get("train_dataloader"), Sized):
-        with contextlib.suppress(
-            TypeError, AttributeError
-        ):  # The loader of an iterable data set has a length that raises.
+        # The loader of an iterable data set has a length that raises.
+        with contextlib.suppress(TypeError, AttributeError):
             return int(max(math.ceil(len(loader) / args.gradient_accumulation_steps), 1))
     return None
 
