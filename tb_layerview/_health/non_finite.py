@@ -16,6 +16,8 @@ from tb_layerview._health.finding import ERROR, Fault
 from tb_layerview._runs.log import RunLog
 
 _SHOWN_ROWS = 8
+_MOVING = ("mean", "var", "variance")
+"""How the names of moving statistics end, in every framework."""
 _UNKNOWN = "Training has gone non-finite."
 _CAUSES = {
     "input": "A batch holds NaN or Inf.",
@@ -137,9 +139,11 @@ def _in_tensors(log: RunLog) -> Iterator[_Sighting]:
             continue
         at = int(bad.argmax())
         step = int(rows.steps[at])
-        # Attention masks and range observers hold Inf on purpose, and a finite loss follows them.
-        by_design = not kind.of_weights or (node.variety == "state" and at == 0)
-        if by_design and _trained_past(log, step):
+        # Masks, range observers and best scores hold Inf on purpose, from the moment that they are made.
+        from_start = not rows["size"][:at].any() and not key.path.endswith(_MOVING)
+        if from_start and node.variety == "state":
+            continue
+        if (not kind.of_weights or (from_start and node.trainable is False)) and _trained_past(log, step):
             continue
         since = f", and none at step {rows.steps[at - 1]:,}" if at and not rows["nonfinite"][at - 1] else ""
         by_update = kind.of_weights and key.kind != GRADIENTS and _sound_gradients(log, step)
@@ -178,6 +182,7 @@ def _loss_may_be_finite(log: RunLog, steps: NDArray[np.int64]) -> NDArray[np.boo
 
 
 def _trained_past(log: RunLog, step: int) -> bool:
-    """Whether some loss was still finite after `step`."""
-    losses = (log.scalars(key) for key in log.scalar_keys if log.roles[key.name].is_training_loss)
-    return any(np.isfinite(points.values[points.steps > step]).any() for points in losses)
+    """Whether some loss was still finite after `step`. Without a loss, the gradient norm counts."""
+    losses = [key for key in log.scalar_keys if log.roles[key.name].is_training_loss]
+    keys = losses or [key for key in log.scalar_keys if log.roles[key.name].role == scalar_roles.NORM]
+    return any(np.isfinite(points.values[points.steps > step]).any() for points in map(log.scalars, keys))

@@ -55,6 +55,26 @@ def test_a_model_may_be_fused_and_prepared_for_quantization_in_mid_run(tmp_path)
     assert run.histograms("2", kind="activations").count.tolist() == [24] * 5
 
 
+@pytest.mark.parametrize("spoilt", [None, "running_var", "later"])
+def test_state_that_is_infinite_by_design_is_no_finding(tmp_path, spoilt):
+    model, live = mlp(), []
+    model.qconfig = quantization.get_default_qat_qconfig("x86")
+    quantization.prepare_qat(model, inplace=True)
+    model.register_buffer("best", torch.tensor(torch.inf))
+    model.mask = nn.Parameter(torch.full((3, 3), -torch.inf).triu(1), requires_grad=False)
+    model.head.register_buffer("usage", torch.zeros(3))
+    if spoilt == "running_var":
+        model.hidden[1].running_var[0] = torch.inf
+    with lv.Recorder(tmp_path, "1 step", on_finding=live.append):
+        watch(model, optimizer := sgd(model))
+        train(model, optimizer, 2)
+        model.head.usage[0] = torch.nan if spoilt == "later" else 1
+        train(model, optimizer, 2)
+    expected = {None: [], "running_var": [("hidden/1", 0)], "later": [("head", 3)]}[spoilt]
+    for findings in (live, lv.diagnose(lv.read_run(tmp_path))):
+        assert [(each.path, each.step) for each in findings if each.rule == "non-finite"] == expected
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_what_was_measured_can_still_be_resized(rec, dtype):
     model, x = plain().to(dtype), torch.ones(4, 6, dtype=dtype)
