@@ -20,7 +20,7 @@ from tb_layerview._core.guard import Guard, attempt, cause_of
 from tb_layerview._core.histogram import Histogram
 from tb_layerview._core.peaks import Peaks
 from tb_layerview._core.run_labels import TRIAL
-from tb_layerview._events import manifest, metadata, origins
+from tb_layerview._events import manifest, metadata, origins, shards, statistics
 from tb_layerview._events import marks as mark_records
 from tb_layerview._events import peaks as peak_records
 from tb_layerview._events.manifest import Manifest
@@ -30,8 +30,9 @@ from tb_layerview._writing import heartbeat
 from tb_layerview._writing.declarations import Declarations
 from tb_layerview._writing.points import Row
 from tb_layerview._writing.sink import Sink
-from tb_layerview._writing.snapshots import Snapshot
 from tb_layerview._writing.writer import Job, Rank, Writer
+
+_HISTOGRAM_BYTES = 8_000
 
 
 def check_writable(log_dir: Location) -> None:
@@ -128,8 +129,9 @@ class SegmentWriter:
         table = next(self._tables)
         if drift_origins:
             self.submit(functools.partial(self._write_origins, table, drift_origins))
-        snapshot = Snapshot(table, step, time.time(), dict(zip(numbers, histograms.values(), strict=True)))
-        self._queue.put(snapshot.write, snapshot.nbytes, Rank.SNAPSHOT, step, urgent=table == 0)
+        by_series = dict(zip(numbers, histograms.values(), strict=True))
+        write = functools.partial(_write_snapshot, table, step, time.time(), by_series)
+        self._queue.put(write, _HISTOGRAM_BYTES * len(by_series), Rank.SNAPSHOT, step, urgent=table == 0)
 
     def peaks(self, make: Callable[[], Peaks], size: int) -> None:
         self.submit(lambda sink: sink.record(metadata.PEAKS, peak_records.encode(make())), size, Rank.SCALAR)
@@ -155,3 +157,13 @@ class SegmentWriter:
     def _write_origins(self, table: int, samples: Mapping[str, Any], sink: Sink) -> None:
         for name, content in origins.files(table, samples):
             sink.file(self._directory / name, content)
+
+
+def _write_snapshot(table: int, step: int, at: float, by_series: Mapping[int, Histogram], sink: Sink) -> None:
+    numbers = sorted(by_series)
+    for stream, group in itertools.groupby(numbers, metadata.shard_stream):
+        members = list(group)
+        sink.record(stream, shards.encode(table, members, [by_series[n] for n in members]))
+    # The table comes last: a reader that has it has the shards too.
+    rows = [by_series[number].statistics for number in numbers]
+    sink.record(metadata.STATISTICS, statistics.encode(table, step, at, numbers, rows))
