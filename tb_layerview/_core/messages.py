@@ -13,6 +13,8 @@ from tb_layerview._core.secrets import scrubbed
 
 LOGGER = logging.getLogger("tb_layerview")
 _STEERING = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]")
+_STREAM_MAY_FAIL = contextlib.suppress(OSError, ValueError)
+"""A closed stream, or one that cannot encode a name, raises ValueError."""
 
 
 class _UntilConfigured(logging.Handler):
@@ -32,21 +34,16 @@ if LOGGER.level == logging.NOTSET:
 
 def log(message: str, level: int = logging.INFO) -> None:
     """Names in the message are the user's text, and must not steer a terminal."""
-    with _stream_may_fail():
+    with _STREAM_MAY_FAIL:
         LOGGER.log(level, "%s", printable(scrubbed(message)))
 
 
 def warn(message: str, stacklevel: int = 1) -> None:
     """Raises only where the user has made warnings errors."""
-    with _stream_may_fail():
+    with _STREAM_MAY_FAIL:
         warnings.warn(f"tb-layerview: {scrubbed(message)}", LayerViewWarning, stacklevel=stacklevel + 1)
 
 
 def printable(text: str) -> str:
     """`text` with what would move the cursor, start a line or reorder it spelled as escapes."""
     return _STEERING.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def _stream_may_fail() -> contextlib.AbstractContextManager[None]:
-    """A closed stream, or one that cannot encode a name, raises ValueError."""
-    return contextlib.suppress(OSError, ValueError)

@@ -100,10 +100,8 @@ class Shard:
         """[row, level] for levels from 0.01 to 0.99. Rounding may leave them just outside the extremes."""
         a = self.arrays
         finite = _sums(a["counts"], a["count_starts"])
-        first, last = (
-            _sums(a["negative"], a["span_starts"]),
-            finite - _sums(a["positive"], a["span_starts"]) - 1,
-        )
+        first = _sums(a["negative"], a["span_starts"])
+        last = finite - _sums(a["positive"], a["span_starts"]) - 1
         with np.errstate(all="ignore"):
             knots = _knots(a["anchors"], a["rises"])
             if (last > first).any():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import io
 import math
@@ -108,12 +109,8 @@ def _splits(text: str, delimiter: str) -> Iterator[Rows]:
     plain = [line.split(delimiter) if line else [] for line in text.removesuffix("\n").split("\n")]
     # A vocabulary may hold a lone quotation mark, which is a label and opens nothing.
     if '"' in text and not any(cell == '"' for row in plain for cell in row):
-        try:
-            quoted = list(csv.reader(io.StringIO(text), delimiter=delimiter, strict=True))
-        except csv.Error:
-            pass
-        else:
-            yield quoted
+        with contextlib.suppress(csv.Error):
+            yield list(csv.reader(io.StringIO(text), delimiter=delimiter, strict=True))
     yield plain
 
 

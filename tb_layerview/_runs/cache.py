@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 from cachetools import LRUCache
@@ -25,3 +25,8 @@ class Cache(Generic[V]):
     def put(self, key: Hashable, value: V, size: int) -> None:
         with self._lock:
             self._entries[key] = value, size
+
+    def get_or_make(self, key: Hashable, make: Callable[[], V], size_of: Callable[[V], int]) -> V:
+        if (value := self.get(key)) is None:
+            self.put(key, value := make(), size_of(value))
+        return value

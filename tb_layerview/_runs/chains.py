@@ -42,13 +42,10 @@ class Chains:
         self._run = run
         self._parts = parts
         self._joined: dict[DrawKey, Draws] = {}
-        self._keys = list(
-            dict.fromkeys(
-                key for part, cut in parts for key, blocks in part.draws.items() if blocks[0].steps[0] <= cut
-            )
-        )
-        self.names = [key.name for key in self._keys if not key.is_stat]
-        self.stat_names = [key.name for key in self._keys if key.is_stat]
+        keys = (key for part, cut in parts for key, blocks in part.draws.items() if blocks[0].steps[0] <= cut)
+        self.keys = sorted(dict.fromkeys(keys), key=lambda key: key.is_stat)
+        self.names = [key.name for key in self.keys if not key.is_stat]
+        self.stat_names = [key.name for key in self.keys if key.is_stat]
         self.last_step = max(
             (min(int(blocks[-1].steps[-1]), cut) for part, cut in parts for blocks in part.draws.values()),
             default=0,
@@ -64,7 +61,7 @@ class Chains:
         return self.draws(DrawKey(name, True))
 
     def draws(self, key: DrawKey) -> Draws:
-        if key not in self._keys:
+        if key not in self.keys:
             what, known = ("sampler statistic", self.stat_names) if key.is_stat else ("draws of", self.names)
             raise unknown_name(what, key.name, known, f"in run {self._run!r}")
         if key not in self._joined:

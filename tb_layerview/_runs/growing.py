@@ -68,10 +68,8 @@ class GrowingScalars:
             values, steps, wall_times = self._scalars.get(key) or self._begin(key, points)
             count = values.length
             values.extend(points.values)
-            steps, wall_times = (
-                steps.continued(count, points.steps),
-                wall_times.continued(count, points.wall_times),
-            )
+            steps = steps.continued(count, points.steps)
+            wall_times = wall_times.continued(count, points.wall_times)
             self._scalars[key] = _Scalar(values, steps, wall_times)
             latest = steps.first(values.length)[max(count - 1, 0) :]
             if (latest[1:] < latest[:-1]).any():

@@ -66,10 +66,8 @@ def _sparkline(points: Series, last_step: int) -> str:
 
 
 def _folded(title: str, texts: Sequence[str]) -> str:
+    if not texts:
+        return ""
     items = "".join(f"<li>{escape(text[:500])}</li>" for text in texts[:_LISTED])
     more = f"<li>and {len(texts) - _LISTED:,} more</li>" if len(texts) > _LISTED else ""
-    return (
-        f"<details><summary>{title} ({len(texts):,})</summary><ul>{items}{more}</ul></details>"
-        if texts
-        else ""
-    )
+    return f"<details><summary>{title} ({len(texts):,})</summary><ul>{items}{more}</ul></details>"

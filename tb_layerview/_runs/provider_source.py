@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,15 +15,13 @@ _TAGS_A_CALL = 4
 
 
 class ProviderSource:
-    def __init__(
-        self, data_provider: Any, context: Any, experiment: str, check: DamageCheck | None = None
-    ) -> None:
+    def __init__(self, data_provider: Any, context: Any, experiment: str, check: DamageCheck) -> None:
         """A damaged segment that `check` can reach is read from its files instead."""
-        self._check = check or DamageCheck()
+        self._check = check
         self.stock = StockProvider(data_provider, context, experiment, self._check.damaged)
 
     def directories(self) -> list[str]:
-        return list(map(_ours, self.stock.runs()))
+        return self.stock.runs()
 
     def tags(self, directory: str) -> dict[str, int]:
         if files := self._check.direct(directory):
@@ -73,12 +70,8 @@ class ProviderSource:
     def _labels(self, tag: str) -> dict[str, str]:
         listing = self.stock.call("list_tensors", metadata.PLUGIN_NAME, None, [tag])
         return {
-            _ours(run): text
+            run: text
             for run, tags in listing.items()
             for series in tags.values()
             if (text := metadata.label_in(tag, series.plugin_content)) is not None
         }
-
-
-def _ours(run: str) -> str:
-    return run.replace(os.sep, "/")

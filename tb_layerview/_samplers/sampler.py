@@ -253,7 +253,7 @@ class Sampler:
 
     def recall(self, chains: Chains) -> None:
         """Takes up the stored draws of the run that is continued."""
-        for key in [*map(DrawKey, chains.names), *(DrawKey(name, True) for name in chains.stat_names)]:
+        for key in chains.keys:
             stored = chains.draws(key)
             stored = stored.select(stored.steps <= self._first_step)
             if not len(stored):

@@ -38,10 +38,9 @@ def outline(chains: Chains) -> dict[str, Any] | None:
 def summary(query: Query) -> Frame:
     """The latest figures, over all chains."""
     chains = query.log.chains
-    keys = [*map(DrawKey, chains.names), *(DrawKey(name, True) for name in chains.stat_names)]
-    if not keys:
+    if not chains.keys:
         return Frame()
-    longest = max(map(chains.draws, keys), key=len)
+    longest = max(map(chains.draws, chains.keys), key=len)
     latest = [entry for name in chains.names for entry in chains.convergence(name)[-1:]]
     meta = {
         "chains": longest.chains,

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import threading
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from cachetools import LRUCache, cached
 from numpy.typing import NDArray
 
 from tb_layerview._core import series
@@ -35,6 +34,7 @@ class Stretch(NamedTuple):
 
 
 _early: Cache[Stretch] = Cache(16 * 2**20)
+_smooth: Cache[NDArray[np.float64]] = Cache(64 * 2**20)
 
 
 def scalars(query: Query) -> Frame:
@@ -49,8 +49,9 @@ def scalars(query: Query) -> Frame:
     points = query.log.scalars(key, "superseded" if superseded else "current")
     columns = reduce(points.steps, points.values, query.window, _limit(query))
     if percent and not superseded:
-        lasts = points.steps.searchsorted(columns["last"], "right") - 1
-        columns["smooth"] = _smoothed(query.log, key, percent)[lasts]
+        make = functools.partial(smoothed, points.values, percent / 100)
+        smooth = _smooth.get_or_make((query.log.revision, key, percent), make, lambda values: values.nbytes)
+        columns["smooth"] = smooth[points.steps.searchsorted(columns["last"], "right") - 1]
     return Frame({"repeated": _repeats(points.steps)}, columns)
 
 
@@ -78,15 +79,6 @@ def clock(query: Query) -> Frame:
     # A point may have been written long after its step, as the evaluation of a restored model is.
     times = np.minimum.accumulate(longest.wall_times[kept][::-1])[::-1]
     return Frame(columns={"steps": longest.steps[kept], "seconds": times - times[0]})
-
-
-@cached(
-    LRUCache(64 * 2**20, lambda values: values.nbytes),
-    key=lambda log, key, percent: (log.revision, key, percent),
-    lock=threading.Lock(),
-)
-def _smoothed(log: RunLog, key: ScalarKey, percent: int) -> NDArray[np.float64]:
-    return smoothed(log.scalars(key).values, percent / 100)
 
 
 def reduce(

@@ -167,11 +167,7 @@ def _shared(route: Callable[[Query], Frame], query: Query) -> Frame:
     if route in _UNSHARED or query.given.get("shared"):
         return route(query)
     key = (route, query.log.revision, json.dumps({**query.given, "have": None}, sort_keys=True))
-    frame = _frames.get(key)
-    if frame is None:
-        frame = route(query)
-        _frames.put(key, frame, frame.nbytes)
-    return frame
+    return _frames.get_or_make(key, lambda: route(query), lambda frame: frame.nbytes)
 
 
 def _json(request: Request, value: object, status: int = 200) -> Response:

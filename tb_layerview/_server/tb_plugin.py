@@ -14,8 +14,6 @@ from tb_layerview._events.metadata import PLUGIN_NAME
 if TYPE_CHECKING:
     from tb_layerview._server.routes import Routes
 
-__all__ = ["LayersPlugin"]
-
 Application = Callable[[Any, Any], Iterable[bytes]]
 
 _PREPARING_PAUSE = 0.25

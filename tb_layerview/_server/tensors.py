@@ -55,13 +55,10 @@ def _bands_of(log: RunLog, key: SeriesKey, rows: Table, magnitudes: bool) -> NDA
     known = dict(_bands.get(chart) or {})
     fresh = rows.select(np.array([origin not in known for origin in origins], np.bool_))
     for origin, found in zip(fresh.origins.tolist(), log.distributions({key: fresh})[key], strict=True):
-        if found:
-            own = (
-                _quantiles(magnitude_bins(found))
-                if magnitudes
-                else [np.nan, *interpolate(found.knots, _LEVELS)]
-            )
-            known[origin] = np.array([found.estimated, *own])
+        if found and magnitudes:
+            known[origin] = np.array([found.estimated, *_quantiles(magnitude_bins(found))])
+        elif found:
+            known[origin] = np.array([found.estimated, np.nan, *interpolate(found.knots, _LEVELS)])
     if None not in lineages:
         _bands.put(
             chart, {origin: known[origin] for origin in origins if origin in known}, 500 + 300 * len(rows)

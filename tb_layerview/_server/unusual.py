@@ -6,7 +6,6 @@ than one that always stood apart. Only such a change, where it is large, is said
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tb_layerview._core import paths
+from tb_layerview._core.grouping import grouped
 from tb_layerview._runs.log import RunLog
 from tb_layerview._server.cells import PEAK, TRUE_INFINITY, Cells, cells_of
 from tb_layerview._server.frames import Frame
@@ -81,11 +81,9 @@ def _peers(log: RunLog) -> Iterator[tuple[list[str], bool]]:
                 layers = [path for path in role.layers if path]
                 taken.update(layers)
                 yield layers, True
-    by_type = defaultdict(list)
-    for node in log.nodes:
-        if node.role == "layer" and node.path not in taken:
-            by_type[node.type].append(node.path)
-    yield from ((layers, False) for layers in by_type.values())
+    others = (node for node in log.nodes if node.role == "layer" and node.path not in taken)
+    for alike in grouped(others, lambda node: node.type).values():
+        yield [node.path for node in alike], False
 
 
 def _compare(cells: Cells, columns: Sequence[int], statistic: str) -> list[Oddity]:

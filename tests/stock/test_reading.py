@@ -13,6 +13,7 @@ from tensorboard.util import grpc_util
 
 import tb_layerview as lv
 from tb_layerview._runs.catalog import Catalog
+from tb_layerview._runs.damage import DamageCheck
 from tb_layerview._runs.provider_source import ProviderSource
 from tests.server.asking import ask
 from tests.serving import LOADERS, eventually, tensorboard
@@ -33,7 +34,7 @@ def provided(root, loader):
         )
         multiplexer.AddRunsFromDirectory(str(root)).Reload()
         provider = data_provider.MultiplexerDataProvider(multiplexer, str(root))
-        yield Catalog(ProviderSource(provider, context.RequestContext(), ""))
+        yield Catalog(ProviderSource(provider, context.RequestContext(), "", DamageCheck()))
         return
     ingester = server_ingester.SubprocessServerDataIngester(
         server_ingester.get_server_binary(),
@@ -44,7 +45,7 @@ def provided(root, loader):
     )
     ingester.start()
     try:
-        yield Catalog(ProviderSource(ingester.data_provider, context.RequestContext(), ""))
+        yield Catalog(ProviderSource(ingester.data_provider, context.RequestContext(), "", DamageCheck()))
     finally:
         ingester._stdin_handle.close()
 

@@ -46,7 +46,7 @@ class StockProvider:
 
     def sole_scalars(self, directories: Sequence[str]) -> dict[str, str]:
         listing = self.call("list_scalars", stock.SCALARS, directories)
-        return {run.replace(os.sep, "/"): next(iter(tags)) for run, tags in listing.items() if len(tags) == 1}
+        return {run: next(iter(tags)) for run, tags in listing.items() if len(tags) == 1}
 
     def tags(self, directory: str, plugin: str) -> dict[str, Hashable]:
         method = "list_scalars" if plugin == stock.SCALARS else "list_tensors"
@@ -78,9 +78,8 @@ class StockProvider:
         return bytes(self._provider.read_blob(self._context, blob_key=reference.blob_key))
 
     def runs(self) -> list[str]:
-        return [
-            run.run_name for run in self._provider.list_runs(self._context, experiment_id=self._experiment)
-        ]
+        runs = self._provider.list_runs(self._context, experiment_id=self._experiment)
+        return [run.run_name.replace(os.sep, "/") for run in runs]
 
     def notes(self, directory: str) -> list[Note]:
         advice = "TensorBoard may stop there, or show a wrong value; read_run skips the damage and reads on."
@@ -91,6 +90,7 @@ class StockProvider:
         # On Windows the Python loader names runs with backslashes.
         runs = directories and {*directories, *(directory.replace("/", os.sep) for directory in directories)}
         wanted = provider.RunTagFilter(runs=runs, tags=tags)
-        return getattr(self._provider, method)(
+        reply = getattr(self._provider, method)(
             self._context, experiment_id=self._experiment, plugin_name=plugin, run_tag_filter=wanted, **more
         )
+        return {run.replace(os.sep, "/"): found for run, found in reply.items()}
