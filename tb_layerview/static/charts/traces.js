@@ -123,13 +123,8 @@ export function traceSpec(subject) {
       }
       const pooled = averaged && first.some((step, i) => step < last[i]) && "local mean";
       const remarks = [frame.meta.element !== name && frame.meta.element, pooled, ...chainsText(frame)];
-      const saved = chains.map(({ mean, min, max }) => ({
-        first_step: first,
-        last_step: last,
-        mean,
-        min,
-        max,
-      }));
+      const steps = { first_step: first, last_step: last };
+      const saved = chains.map(({ mean, min, max }) => ({ ...steps, mean, min, max }));
       return {
         area,
         steps: x,
@@ -175,20 +170,22 @@ function lanes(context, area, chains, first, xs) {
   }
 }
 
+/** @param {{first_chain: number}} meta @param {string[]} texts one for each chain on show */
+const tipRows = (meta, texts) =>
+  texts.map((value, i) => ({ name: `chain ${meta.first_chain + i}`, value, color: seriesColor(i) }));
+
 /** @param {Frame} frame @param {Points[]} chains @param {number} i @returns {import("./chart.js").Tip} */
 function tipAt({ meta, columns: { first, last, diverging } }, chains, i) {
   const single = first[i] === last[i];
-  const rows = chains.map(({ mean, min, max }, chain) => ({
-    name: `chain ${meta.first_chain + chain}`,
-    value: single ? exact(mean[i]) : `${exact(mean[i])} (${exact(min[i])} to ${exact(max[i])})`,
-    color: seriesColor(chain),
-  }));
+  const texts = chains.map(({ mean, min, max }) =>
+    single ? exact(mean[i]) : `${exact(mean[i])} (${exact(min[i])} to ${exact(max[i])})`,
+  );
   const notes = [
     isWarmup(meta, first[i]) ? "Warm-up" : "",
     diverging?.[i] ? `A chain diverged at ${counted(diverging[i], "draw")}` : "",
   ];
   const steps = single ? `draw ${whole(last[i])}` : `mean of draws ${whole(first[i])} to ${whole(last[i])}`;
-  return { title: `${meta.element}, ${steps}`, rows, notes: notes.filter(Boolean) };
+  return { title: `${meta.element}, ${steps}`, rows: tipRows(meta, texts), notes: notes.filter(Boolean) };
 }
 
 /** @param {Subject} subject @returns {Spec} */
@@ -223,11 +220,8 @@ export function densitySpec(subject) {
         table: () => tableOf(frame, saved),
         tip(at) {
           const i = nearest(middles, x.invert(at));
-          const rows = chains.map((heights, chain) => ({
-            name: `chain ${frame.meta.first_chain + chain}`,
-            value: exact(heights[i]),
-            color: seriesColor(chain),
-          }));
+          const texts = chains.map((heights) => exact(heights[i]));
+          const rows = tipRows(frame.meta, texts);
           return { title: `${frame.meta.element} from ${exact(left[i])} to ${exact(right[i])}`, rows };
         },
       };

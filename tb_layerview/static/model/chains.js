@@ -26,13 +26,8 @@ const BFMI = 0.3;
 
 /** As in "[2, 0]". @param {number[]} shape @param {number} position */
 export function indexText(shape, position) {
-  let rest = position;
-  const index = [...shape].reverse().map((size) => {
-    const at = rest % size;
-    rest = Math.floor(rest / size);
-    return at;
-  });
-  return `[${index.reverse().join(", ")}]`;
+  const stride = (/** @type {number} */ axis) => shape.slice(axis + 1).reduce((a, b) => a * b, 1);
+  return `[${shape.map((size, axis) => Math.floor(position / stride(axis)) % size).join(", ")}]`;
 }
 
 /** The flat position of an index. @param {number[]} shape @param {number[]} index */

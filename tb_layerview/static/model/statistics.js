@@ -6,6 +6,11 @@ import { lineage, sublayers } from "./layers.js";
 /** @typedef {import("./layers.js").Model} Model @typedef {import("./layers.js").ModelNode} ModelNode */
 /** @typedef {{label: string, kind?: string, scale: "log" | "share", remark?: string, ofUnits?: boolean}} Statistic */
 
+const DRIFT = /** @type {const} */ ({
+  kind: "weights",
+  scale: "log",
+  remark: "estimated from a fixed sample",
+});
 /** By the names that `_tab/overview` takes. One without a `kind` rests on all kinds.
  * @type {Record<string, Statistic>} */
 export const STATISTICS = {
@@ -14,18 +19,8 @@ export const STATISTICS = {
   gradient_norm: { label: "Gradient norm at snapshots", kind: "gradients", scale: "log" },
   update_ratio: { label: "Update-to-weight ratio", kind: "updates", scale: "log" },
   weight_rms: { label: "Weight RMS", kind: "weights", scale: "log" },
-  drift: {
-    label: "Change since step 0",
-    kind: "weights",
-    scale: "log",
-    remark: "estimated from a fixed sample",
-  },
-  relative_drift: {
-    label: "Change since step 0, over weight norm",
-    kind: "weights",
-    scale: "log",
-    remark: "estimated from a fixed sample",
-  },
+  drift: { label: "Change since step 0", ...DRIFT },
+  relative_drift: { label: "Change since step 0, over weight norm", ...DRIFT },
   activation_std: { label: "Activation std", kind: "activations", scale: "log" },
   dead: { label: "Share of dead units", kind: "activations", scale: "share", ofUnits: true },
   saturated: { label: "Share of saturated units", kind: "activations", scale: "share", ofUnits: true },

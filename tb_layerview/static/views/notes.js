@@ -25,7 +25,7 @@ export function costView() {
   watch(["loaded"], () => {
     const [run, ...others] = state.loaded;
     element.title = run && !others.length ? costText(run) : "";
-    refill(element, element.title, () => [element.title]);
+    refill(element, element.title);
   });
   return element;
 }

@@ -163,16 +163,8 @@ function roleChart() {
   return chart(peersSpec(statisticFor(state.model, state.statistic), role.layers, role.name));
 }
 
-/** The oddest thing about each layer, oddest first. */
-function oddities() {
-  /** @type {Map<ModelNode | undefined, typeof state.unusual[0]>} */
-  const found = new Map();
-  for (const oddity of state.unusual) {
-    const node = state.model.find(oddity.path, oddity.run);
-    if (!found.has(node)) found.set(node, oddity);
-  }
-  return found;
-}
+/** What is odd about each layer, oddest first. */
+const oddities = () => Map.groupBy(state.unusual, ({ path, run }) => state.model.find(path, run));
 
 /** @param {ModelNode[]} layers */
 function oddestFirst(layers) {
@@ -192,7 +184,7 @@ function annotate(sections) {
   );
   for (const section of sections) {
     const path = section.dataset.layer ?? "";
-    const [flag, oddity] = [flags.get(path), odd.get(state.model.find(path))];
+    const [flag, oddity] = [flags.get(path), odd.get(state.model.find(path))?.[0]];
     const told = oddity && (oddity.stands_out || state.order === "unusual");
     const text = flag?.text ?? (told ? `Its ${oddityText(oddity)}` : "");
     const note = /** @type {HTMLElement} */ (section.querySelector(".note"));

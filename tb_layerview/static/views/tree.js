@@ -1,7 +1,7 @@
 // The model's hierarchy. Selecting a node limits the overview and the sections to it.
 
 import { goTo, navigation } from "../actions.js";
-import { fill, flag, h } from "../dom.js";
+import { fill, flag, h, muted } from "../dom.js";
 import { compact } from "../model/format.js";
 import { lineage, owner, sublayers } from "../model/layers.js";
 import { OUTLINE_KEYS, outline, state, update, watch } from "../state.js";
@@ -169,7 +169,7 @@ function item({ chain, node, depth, branch, open }, top, flags) {
     h("span", { class: "twisty" }),
     // In a group, the start of a name is the group's.
     h("span", { class: "name" }, chain[0].up?.group ? name.slice(chain[0].up.name.length + 1) || name : name),
-    blocks > 1 && blocks === sublayers(node).length && h("span", { class: "count" }, `×${blocks}`),
+    blocks > 1 && blocks === sublayers(node).length && muted(`×${blocks}`),
     finding && flag(finding.severity, finding.text),
     frozen && (!chain[0].up?.path || chain[0].up.learns) && h("span", { class: "tag" }, "frozen"),
     h("span", { class: "type" }, target ? `→ ${owner(target).name}` : node.type),
