@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
 
+from tb_layerview._core.errors import ArgumentError
 from tb_layerview._core.kinds import KINDS, check_kinds
 from tb_layerview._core.paths import PathFilter
 from tb_layerview._health.finding import Finding
@@ -18,8 +20,7 @@ from tb_layerview._session.options import RunOptions
 from tb_layerview.keras import _backends
 from tb_layerview.keras._embeddings import Embeddings
 from tb_layerview.keras._layers import check_model
-from tb_layerview.keras._recording import Recording
-from tb_layerview.keras._settings import Settings, parse_update_freq
+from tb_layerview.keras._recording import Recording, Settings
 from tb_layerview.keras._step_override import StepOverrides
 from tb_layerview.keras._stepper import Stepper
 
@@ -74,7 +75,7 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
         shared = log_dir, histogram_freq, overhead, config, resume, on_finding, stop_on
         self._settings = Settings(
             RunOptions.of(*shared, initial_step, write_images, epochs=True),
-            parse_update_freq(update_freq),
+            _parse_update_freq(update_freq),
             check_kinds(kinds),
             PathFilter.of(include, exclude),
             arguments.check_flag(write_graph, "write_graph"),
@@ -210,3 +211,13 @@ class LayerView(keras.callbacks.Callback):  # type: ignore[misc]
                 self._stopped |= recording.stopped
                 recording.caller.finish()
                 recording.close(completed=True)
+
+
+def _parse_update_freq(value: object) -> int | None:
+    if isinstance(value, str) and value.strip().lower() in ("batch", "epoch"):
+        return 1 if value.strip().lower() == "batch" else None
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0:
+        return int(value)
+    raise ArgumentError(
+        f"update_freq must be 'batch', 'epoch' or a number of batches above 0; got {value!r}."
+    )

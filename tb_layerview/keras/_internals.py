@@ -63,8 +63,7 @@ def functional_calls(model: Any) -> list[Call]:
     return [(node.operation, node.input_tensors, node.output_tensors) for node in nodes]
 
 
-def mask_of(tensor: Any) -> Any:
-    return get_keras_mask(tensor)
+mask_of = get_keras_mask
 
 
 def compiled_parts(model: Any) -> list[Any]:

@@ -4,32 +4,74 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
 
 from tb_layerview._core import marks, patches
 from tb_layerview._core.kinds import UPDATES
+from tb_layerview._core.paths import PathFilter
+from tb_layerview._events.storage import Location
+from tb_layerview._measuring.dispatch import is_spread
 from tb_layerview._media.stock_directories import stock_directories_of
 from tb_layerview._recorder import active, capture, traced_calls
 from tb_layerview._recorder.caller import Caller
 from tb_layerview._recorder.opening import open_run
 from tb_layerview._session import resuming
+from tb_layerview._session.options import RunOptions
 from tb_layerview._training.model_tree import ModelTree
 from tb_layerview._training.step_monitor import StepMonitor, monitor_for
-from tb_layerview.keras import _backends, _internals, _progress, _run_config, _sights, _step_tensors
-from tb_layerview.keras._curves import Curves, numbers_in
+from tb_layerview.keras import _backends, _internals, _run_config, _sights, _step_tensors
+from tb_layerview.keras._curves import Curves, numbers_in, on_host
 from tb_layerview.keras._graph import write_graph
 from tb_layerview.keras._layers import Layers, tree_of
-from tb_layerview.keras._settings import Settings
 from tb_layerview.keras._stepper import FULL, TAPPED_KINDS, Step, Stepper, Whole
 from tb_layerview.keras._stock_summaries import StockSummaries
 from tb_layerview.keras._training import Position, Training
 
 _SAVERS = (keras.Model, "save"), (keras.Model, "save_weights"), (keras.saving, "save_model")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The callback's arguments, checked."""
+
+    run: RunOptions
+    every: int | None
+    """Batches to a scalar point; None for epochs only."""
+    kinds: frozenset[str]
+    selection: PathFilter
+    write_graph: bool
+
+
+@dataclass
+class _Progress:
+    """How far a model object has come in a `log_dir`, and which step its weights are of."""
+
+    run: str
+    step: int
+    epoch_ends: dict[int, int] = field(default_factory=dict)
+    """Their steps, by a digest of the weights. Early stopping or the user may bring those back."""
+
+    def end_epoch(self, model: Any) -> None:
+        self.epoch_ends[_digest(model)] = self.step
+
+    def step_of_weights(self, model: Any) -> int:
+        return self.epoch_ends.get(_digest(model), self.step)
+
+
+_recorded: weakref.WeakKeyDictionary[Any, dict[Location, _Progress]] = weakref.WeakKeyDictionary()
+
+
+def _digest(model: Any) -> int:
+    """Of a few small weights. If training leaves those as they are, the latest epoch has it."""
+    smallest = sorted(model.trainable_weights, key=lambda weight: math.prod(weight.shape))[:4]
+    return hash(tuple(on_host(weight.value).tobytes() for weight in smallest if not is_spread(weight.value)))
 
 
 class Recording:
@@ -47,7 +89,7 @@ class Recording:
         self._settings, self._steppers, self._fitting = settings, steppers, epoch is not None
         self._backend = _backends.current()
         options, iterations = settings.run, _run_config.iterations(model)
-        places = _progress.recorded.setdefault(model, {})
+        places = _recorded.setdefault(model, {})
         known, recorded = places.get(options.log_dir), None
         if known:
             recorded = known.run, known.step if self._fitting else known.step_of_weights(model)
@@ -57,7 +99,7 @@ class Recording:
         self.session = session = open_run(options, evidence, found, trains=self._fitting, mirrors=False)
         run, step = session.start.segment.run, session.start.step
         if known is None or known.run != run or (self._fitting and known.step != step):
-            known = places[options.log_dir] = _progress.Progress(run, step)
+            known = places[options.log_dir] = _Progress(run, step)
         self._progress = known
         callbacks = caller.variable("callbacks")
         self._overlaps = self._backend.runs_ahead and _internals.waits_for_no_batch(callbacks)

@@ -11,6 +11,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from tb_layerview._core.grouping import grouped
 from tb_layerview._core.guard import attempt, cause_of
 from tb_layerview._measuring.dispatch import adapter_for
 from tb_layerview.keras import _aux_outputs, _internals
@@ -31,13 +32,9 @@ def metric_outputs(taps: Taps, logs: Any, reach: Reach, *, states: bool) -> Iter
     """With `states`, also what is needed to add batches up to a window."""
     values = flat_logs(logs)
     names = _names(taps, values)
-    updates: dict[int, list[Update]] = {}
-    for update in taps.updates:
-        updates.setdefault(id(update.metric), []).append(update)
-
     done: set[str] = set()
     causes: dict[int, str] = {}
-    for number, calls in updates.items():
+    for number, calls in grouped(taps.updates, lambda update: id(update.metric)).items():
         metric = calls[0].metric
         with attempt() as outcome:
             if state := _added(metric, taps, len(calls)):

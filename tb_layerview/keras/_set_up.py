@@ -50,12 +50,8 @@ def entries(taps: Taps, tree: ModelTree, reach: Callable[[Any], Any], *, trainin
         if _is_dense(prediction) and (reached := reach(prediction)) is not None:
             layer = makers.get(id(prediction))
             operation = _operation(tree, layer) or functions.get(id(prediction))
-            yield (
-                _aux_outputs.Predicted(
-                    number, replace(_described(loss, layer, operation), weighted=weighted)
-                ),
-                reached,
-            )
+            described = replace(_described(loss, layer, operation), weighted=weighted)
+            yield _aux_outputs.Predicted(number, described), reached
             if training and _is_dense(targets) and (reached := reach(targets)) is not None:
                 yield _aux_outputs.Expected(number), reached
 
@@ -81,10 +77,8 @@ def _described(loss: Any, path: str | None, operation: str | None) -> seen.Loss:
     if getattr(function, "__module__", "").startswith("keras."):
         takes, measures = _OTHERS.get(name, (takes, measures))
         if name in _CROSS_ENTROPIES:
-            takes, measures = (
-                seen.LOGITS if settings.get("from_logits") else seen.PROBABILITIES,
-                _CROSS_ENTROPIES[name],
-            )
+            takes = seen.LOGITS if settings.get("from_logits") else seen.PROBABILITIES
+            measures = _CROSS_ENTROPIES[name]
     # With the classes on another axis, neither their number nor the softmax's axis is known here.
     return seen.Loss(
         0, name, takes if settings.get("axis", -1) == -1 else "", measures, (), operation=operation, path=path

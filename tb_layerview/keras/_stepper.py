@@ -21,7 +21,6 @@ from tb_layerview.keras import _backends, _replay, _set_up, _traces
 from tb_layerview.keras._aux_collector import AuxCollector, numeric_outputs
 from tb_layerview.keras._aux_outputs import AuxOutputs, Legend
 from tb_layerview.keras._backends.base import ONE_TRACE, Around, StepFunction, Summaries
-from tb_layerview.keras._check_cost import CheckCost
 from tb_layerview.keras._layers import is_recurrent
 from tb_layerview.keras._taps import Taps
 
@@ -44,6 +43,25 @@ class Step:
     """Outputs of layers inside control flow."""
     checks: float | None = 0.0
     """In seconds, as in the engine's `Timing`."""
+
+
+class _CheckCost:
+    """The seconds that the checks inside a step take."""
+
+    def __init__(self) -> None:
+        self.compiled = False
+        self._timed = self._since = 0.0
+
+    def __enter__(self) -> None:
+        self._since = time.perf_counter()
+
+    def __exit__(self, *exception: object) -> None:
+        self._timed += time.perf_counter() - self._since
+
+    def take(self) -> float | None:
+        """Of the step that has just been run. Compiled checks cannot be timed."""
+        timed, self._timed = self._timed, 0.0
+        return None if self.compiled else timed
 
 
 class _TraceMatters(Exception):
@@ -73,7 +91,7 @@ class Stepper:
         self._kinds = kinds if mode == "train" else kinds - {GRADIENTS}
         self._windows = windows
         self.summaries = self._backend.summaries(model)
-        self._legend, self._cost = Legend(), CheckCost()
+        self._legend, self._cost = Legend(), _CheckCost()
         self._functions: dict[str, StepFunction] = {}
         self._broken: dict[str, str] = {}
         self._taps: Taps | None = None

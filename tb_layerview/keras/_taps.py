@@ -51,27 +51,11 @@ class Taps:
         eager: bool,
     ) -> None:
         """In an `eager` step, repeating a metric's update is slow enough to be worth avoiding."""
-        self.outputs: list[tuple[str, Any]] = []
-        self.masks: dict[int, Any] = {}
-        """Those that came in a dictionary beside an output, by the `id` of the output."""
-        self.updates: list[Update] = []
-        self.results: list[tuple[Any, Any]] = []
-        self.increments: list[tuple[int, Any]] = []
-        """What was added to the total or the count of a plain mean, with that variable's id."""
-        self.applied: list[Applied] = []
-        self.losses: list[tuple[str, Any, Any]] = []
-        """The attribute's name, the loss, and the prediction that it was of."""
-        self.loss_calls: list[tuple[Any, Any, Any, bool]] = []
-        """Each loss, with its targets, its prediction, and whether it has sample weights."""
-        self.inputs: list[tuple[str, Any]] = []
-        self.functions: list[tuple[str, Any, Any]] = []
-        """Each call of an activation function, with what went in and what came out."""
-        self.on_output: Callable[[str, Any], None] | None = None
+        self.clear()
         self.keeps_outputs = False
         self.optimizers = _held(model, keras.optimizers.Optimizer) if training else {}
 
         self._model, self._eager, self._is_real_call = model, eager, is_real_call
-        self._applying: list[bool] = []
         self._metrics: set[int] = set()
         self._stack = contextlib.ExitStack()
         self._taps: list[_switches.Tap] = []
@@ -103,21 +87,23 @@ class Taps:
             yield
 
     def clear(self) -> None:
-        self.on_output = None
-        for collected in (
-            self.outputs,
-            self.masks,
-            self.updates,
-            self.results,
-            self.increments,
-            self.applied,
-            self.losses,
-            self.loss_calls,
-            self.inputs,
-            self.functions,
-            self._applying,
-        ):
-            collected.clear()
+        self.outputs: list[tuple[str, Any]] = []
+        self.masks: dict[int, Any] = {}
+        """Those that came in a dictionary beside an output, by the `id` of the output."""
+        self.updates: list[Update] = []
+        self.results: list[tuple[Any, Any]] = []
+        self.increments: list[tuple[int, Any]] = []
+        """What was added to the total or the count of a plain mean, with that variable's id."""
+        self.applied: list[Applied] = []
+        self.losses: list[tuple[str, Any, Any]] = []
+        """The attribute's name, the loss, and the prediction that it was of."""
+        self.loss_calls: list[tuple[Any, Any, Any, bool]] = []
+        """Each loss, with its targets, its prediction, and whether it has sample weights."""
+        self.inputs: list[tuple[str, Any]] = []
+        self.functions: list[tuple[str, Any, Any]] = []
+        """Each call of an activation function, with what went in and what came out."""
+        self.on_output: Callable[[str, Any], None] | None = None
+        self._applying: list[bool] = []
 
     def _add(self, target: Any, name: str, tap: _Tap) -> None:
         self._taps.append(_switches.Tap.on(target, name, tap))
@@ -223,10 +209,8 @@ class Taps:
 
 
 def _is_plain_mean(metric: Any) -> bool:
-    cls, updates = (
-        type(metric),
-        (keras.metrics.Mean.update_state, keras.metrics.MeanMetricWrapper.update_state),
-    )
+    cls = type(metric)
+    updates = keras.metrics.Mean.update_state, keras.metrics.MeanMetricWrapper.update_state
     return cls.update_state in updates and cls.result is keras.metrics.Mean.result
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tb_layerview._core.grouping import grouped
 from tb_layerview.keras import _internals, _switches
 from tb_layerview.keras._backends import base
 from tb_layerview.keras._taps import Applied
@@ -52,9 +53,6 @@ def function(model: Any, mode: str, step: Callable[[Any], Any], around: base.Aro
 
 def summed(strategy: Any, applied: Sequence[Applied], *, full: bool) -> list[Applied]:
     """One call for each optimizer. The sum is a second all-reduce, so only a snapshot makes it."""
-    calls: dict[tuple[int, ...], list[Applied]] = {}
-    for each in applied:
-        calls.setdefault(tuple(map(id, each.variables)), []).append(each)
     local = len(strategy.extended.worker_devices)
 
     def total(parts: Sequence[Any]) -> Any:
@@ -66,7 +64,7 @@ def summed(strategy: Any, applied: Sequence[Applied], *, full: bool) -> list[App
         return strategy.reduce("SUM", spread, axis=None)
 
     found = []
-    for group in calls.values():
+    for group in grouped(applied, lambda each: tuple(map(id, each.variables))).values():
         by_variable = zip(*(each.gradients for each in group[-local:]), strict=True)
         found.append(group[-1]._replace(gradients=list(map(total, by_variable)) if full else []))
     return found
