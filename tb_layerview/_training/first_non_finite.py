@@ -20,7 +20,6 @@ class FirstNonFinite:
     def __init__(self, notes: Notes) -> None:
         self.found = False
         self._notes = notes
-        self._look: SecondLook | None = None
         self._looks = 0
         self._by_design: set[str] | None = None
         """The layers that have given -Inf on a sound step, as masks do. None before the first such step."""
@@ -36,27 +35,25 @@ class FirstNonFinite:
         return report.norms is not None and not math.isfinite(report.norms.total)
 
     def look(self, report: StepReport) -> SecondLook:
-        """Repeats the step, and keeps the result until the step is checked."""
-        if self._look is None:
-            self._look, self._looks = SecondLook(), self._looks + 1
-            with attempt() as outcome:
-                if report.second_look and not self.found and self._looks <= _MOST_LOOKS:
-                    self._look = report.second_look()
-            if outcome.error:
-                self._notes.add(
-                    "The step of the first NaN or Inf could not be repeated to find the operation behind it "
-                    f"({cause_of(outcome.error)})."
-                )
-        return self._look
+        """Repeats the step."""
+        self._looks += 1
+        with attempt() as outcome:
+            if report.second_look and not self.found and self._looks <= _MOST_LOOKS:
+                return report.second_look()
+        if outcome.error:
+            self._notes.add(
+                "The step of the first NaN or Inf could not be repeated to find the operation behind it "
+                f"({cause_of(outcome.error)})."
+            )
+        return SecondLook()
 
     def check(self, made: Step, report: StepReport, loss: float | None) -> marks.NonFinite | None:
         """The mark, at the first broken step."""
         if not self.is_broken(report, loss):
-            self._look = None
             if report.flags is not None and not self.found:
                 self._learn(report.flags)
             return None
-        origin, inferred = self._locate(report, self.look(report), loss)
+        origin, inferred = self._locate(report, made.look or self.look(report), loss)
         self.found = True
         step, batch = made.number, made.batch
         if origin.phase == "update":

@@ -11,7 +11,7 @@ import numpy as np
 from tb_layerview._core import marks
 from tb_layerview._core.histogram import Histogram
 from tb_layerview._training.moving_statistics import Lag
-from tb_layerview._training.step_report import Read, StepReport
+from tb_layerview._training.step_report import Read, SecondLook, StepReport
 
 
 class Upcoming(NamedTuple):
@@ -63,6 +63,7 @@ class Step:
     """Copies of the weights, for the updates."""
     after: Read | None = None
     report: StepReport | None = None
+    look: SecondLook | None = None
     histograms: dict[str, dict[str, Histogram]] = field(default_factory=dict)
     """By kind and path."""
     marks: list[marks.Mark] = field(default_factory=list)

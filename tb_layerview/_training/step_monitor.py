@@ -156,7 +156,7 @@ class StepMonitor:
         if report.timing:
             self._cost.add(report.timing, snapshot=step.snapshot)
         if self.is_broken(report) or (report.broken_start and not report.skipped):
-            self._checks.non_finite.look(report)  # The update would spoil the weights that it needs.
+            step.look = self._checks.non_finite.look(report)  # The update would spoil the weights.
         if step.snapshot:
             with self._schedule.timed():
                 self._snapshots.gradients(step, report.gradients, report.gradient_scale)
