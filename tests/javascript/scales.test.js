@@ -86,6 +86,11 @@ test("a CSV has NaN for NaN, Infinity for Inf, and nothing for what was not reco
   assert.equal(csv([range(4).map((i) => grid.written(0, i))]), "0,,NaN,Infinity\r\n");
 });
 
+test("text that a spreadsheet would run stays text in a CSV", () => {
+  const names = ["=SUM(1)", "  =1", "＠x", "\tx", "a=b", -1];
+  assert.equal(csv([names]), "'=SUM(1),'  =1,'＠x,'\tx,a=b,-1\r\n");
+});
+
 test("an explosion takes one decade of the colours, and each row can be set against its own median", () => {
   const grid = gridOf([
     [1, 2, 2, 2, 2, 2, 2, 1e20],

@@ -49,7 +49,7 @@ export function csv(rows) {
     // As `tb-layerview export` writes it.
     if (typeof value === "number") return value === -Infinity ? "-1e999" : `${value}`;
     // A spreadsheet would run text that starts like a formula.
-    const text = /^[=+\-@\t\r]/.test(value) ? `'${value}` : value;
+    const text = /^(\s*[=+\-@＝＋－＠]|[\t\r\n])/.test(value) ? `'${value}` : value;
     return /[",\r\n]/.test(text) ? `"${text.replaceAll('"', '""')}"` : text;
   };
   return rows.map((row) => `${row.map(cell).join(",")}\r\n`).join("");
