@@ -18,7 +18,7 @@ class Node:
     role: str = "layer"
     """One of "layer", "weight" and "output"."""
     type: str | None = None
-    """A layer's class name, or a weight's dtype."""
+    """A layer's class name, or how a weight is stored: its dtype, or a format such as "nf4"."""
     params: int | None = None
     """Elements of a weight; for a layer, of all weights below it, links aside."""
     trainable: bool | None = None
@@ -27,7 +27,8 @@ class Node:
     activation: str | None = None
     """The lower-case name of the function that a layer applies last, such as "relu"."""
     variety: str | None = None
-    """For unusual weights: "state" (moving statistics and the like), "quantized" or "lora"."""
+    """For unusual weights: "state" (moving statistics and the like), "lora", "dequantized" (recorded as
+    what its codes stand for) or "quantized" (recorded as codes)."""
     same_as: str | None = None
     """The path under which a shared layer or tied weight is recorded."""
     label: str | None = None

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tb_layerview._core.pieces import Piece
 from tb_layerview._measuring.kernel import host_piece
 from tb_layerview._measuring.operations import Operations
+from tb_layerview._measuring.quantized import Quantized
 
 
 class OnDevice(NamedTuple):
@@ -67,6 +68,10 @@ class Adapter:
     def is_spread(self, value: Any) -> bool:
         """Whether other processes hold some elements. `shards` then gives this one's share."""
         return False
+
+    def quantized(self, value: Any) -> Quantized | None:
+        """For a value that stores codes in place of its elements."""
+        return value if isinstance(value, Quantized) else None
 
     def to_numpy(self, value: Any) -> NDArray[Any]:
         """The dense value on the host; a view where that is possible."""

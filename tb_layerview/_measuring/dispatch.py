@@ -63,6 +63,11 @@ def is_spread(value: Any) -> bool:
     return adapter_of(value).is_spread(value)
 
 
+def dequantized(value: Any) -> Any:
+    quantized = adapter_of(value).quantized(value)
+    return quantized.dense() if quantized else value
+
+
 def fetch(values: Sequence[Any]) -> list[NDArray[Any]]:
     """Small values of any libraries on the host, in few transfers."""
     return in_groups(values, adapter_of, lambda adapter, own: adapter.fetch(own))

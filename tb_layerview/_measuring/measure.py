@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Mapping
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from tb_layerview._core.grouping import in_groups
@@ -12,7 +13,7 @@ from tb_layerview._core.histogram import Histogram
 from tb_layerview._core.kinds import UPDATES
 from tb_layerview._measuring import drift, merging, parts
 from tb_layerview._measuring.batch import Batch
-from tb_layerview._measuring.dispatch import adapter_of, is_spread, unwrap
+from tb_layerview._measuring.dispatch import adapter_of, dequantized, is_spread, unwrap
 from tb_layerview._measuring.merging import Workers
 from tb_layerview._measuring.parts import Part
 
@@ -42,13 +43,14 @@ class Measurements:
         value = unwrap(value)
         size = 0 if is_spread(value) else size
         # The other kinds are the model's own tensors, which cost nothing to hold.
-        temporary = self._kind == UPDATES
-        self._add(path, value, lambda: parts.of_tensor(value, size, scale), temporary=temporary)
+        temporary = self._kind == UPDATES or bool(adapter_of(value).quantized(value))
+        self._add(path, value, lambda: parts.of_tensor(dequantized(value), size, scale), temporary=temporary)
 
     def add_difference(self, path: str, after: Any, before: Any) -> None:
         """The update `after - before`, in float32 for 16-bit types. `before` may be overwritten."""
         after, before = unwrap(after), unwrap(before)
-        self._add(path, after, lambda: parts.of_difference(after, before), temporary=False)
+        temporary = bool(adapter_of(after).quantized(after))
+        self._add(path, after, lambda: parts.of_difference(after, dequantized(before)), temporary=temporary)
 
     def histograms(self) -> dict[str, Histogram]:
         """Every worker of a group must call this."""
@@ -75,12 +77,20 @@ class Frozen:
         """The histograms of those that are as they were when `remember` was told of them."""
         before, self._checksums = self._checksums, {}
         # Workers that share a tensor must all measure it, or none.
-        local = {path: value for path, value in values.items() if not is_spread(value)}
-        sums = in_groups(list(local.values()), adapter_of, lambda adapter, own: adapter.checksums(own))
-        self._checksums = dict(zip(local, sums, strict=True))
+        local = {path: _stored(value) for path, value in values.items() if not is_spread(value)}
+        tensors = list(itertools.chain(*local.values()))
+        sums = iter(in_groups(tensors, adapter_of, lambda adapter, own: adapter.checksums(own)))
+        self._checksums = {
+            path: tuple(itertools.islice(sums, len(own))) for path, own in local.items() if own
+        }
         same = (path for path, checksum in self._checksums.items() if before.get(path) == checksum)
         self._histograms = {path: self._histograms[path] for path in same if path in self._histograms}
         return dict(self._histograms)
 
     def remember(self, histograms: Mapping[str, Histogram]) -> None:
         self._histograms.update((path, histograms[path]) for path in self._checksums if path in histograms)
+
+
+def _stored(value: Any) -> Sequence[Any]:
+    quantized = adapter_of(value).quantized(value)
+    return quantized.stored if quantized else [value]

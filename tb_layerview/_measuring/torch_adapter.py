@@ -14,9 +14,11 @@ from tb_layerview._core.errors import ArgumentTypeError
 from tb_layerview._core.grid import Grid
 from tb_layerview._core.grouping import in_groups
 from tb_layerview._core.pieces import STRETCH, Piece, Zeros
+from tb_layerview._measuring import torch_quantized
 from tb_layerview._measuring.adapter import Adapter, Held, OnDevice, Shard, checksum
 from tb_layerview._measuring.kernel import host_piece
 from tb_layerview._measuring.operations import Operations
+from tb_layerview._measuring.quantized import Quantized
 from tb_layerview._measuring.torch_operations import TorchOperations
 
 _NORMED = (torch.float16, torch.bfloat16, torch.float32)
@@ -38,6 +40,9 @@ class TorchAdapter(Adapter):
 
     def is_captured(self, value: Any) -> bool:
         return bool(value.is_cuda) and is_capturing()
+
+    def quantized(self, value: Any) -> Quantized | None:
+        return torch_quantized.of(value)
 
     def to_numpy(self, value: Any) -> NDArray[Any]:
         if self.is_spread(value):
@@ -132,12 +137,12 @@ def _is_distributed(value: Any) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    tensor = value.detach()
-    if _is_distributed(tensor):
-        if any(each.is_partial() for each in tensor.placements):
+    if _is_distributed(value):
+        if any(each.is_partial() for each in value.placements):
             raise ArgumentTypeError("This DTensor awaits a reduction, so no worker has its values.")
-        tensor = tensor.to_local()
-    return tensor.dequantize() if tensor.is_quantized else tensor
+        value = value.detach().to_local()
+    quantized = torch_quantized.of(value)
+    return (quantized.dense() if quantized else value).detach()
 
 
 def _unknown_to_numpy(tensor: Any) -> bool:

@@ -22,6 +22,10 @@ def is_of_jax(tensors: Mapping[str, Any]) -> bool:
 def add(
     session: Session, tensors: Mapping[str, Any], kind: str, step: int, split: str, *, of_jax: bool
 ) -> None:
+    if sys.modules.get("bitsandbytes"):
+        from tb_layerview._measuring import torch_quantized
+
+        tensors = torch_quantized.joined(tensors)
     names = names_for(session, tensors)
     renamed = {names.paths[path]: tensor for path, tensor in tensors.items()}
     if (of_jax or names.changed) and TABLE[kind].in_tree:

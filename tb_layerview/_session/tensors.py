@@ -11,7 +11,7 @@ from tb_layerview._core.histogram import Histogram
 from tb_layerview._core.kinds import WEIGHTS
 from tb_layerview._core.tree import Node
 from tb_layerview._measuring import drift
-from tb_layerview._measuring.dispatch import is_spread
+from tb_layerview._measuring.dispatch import dequantized, is_spread
 from tb_layerview._measuring.measure import Measurements
 from tb_layerview._session.schedule import Schedule
 from tb_layerview._session.worker_group import WorkerGroup
@@ -61,7 +61,7 @@ class TensorLog:
                 for path, value in values.items():
                     with self._guard("Cannot picture the weights", path):
                         if not is_spread(value):
-                            self.picture(path, value, step, split)
+                            self.picture(path, dequantized(value), step, split)
         return found
 
     @contextlib.contextmanager

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from tb_layerview._core import limits, paths
 from tb_layerview._core.paths import PathFilter
 from tb_layerview._core.tree import Node
+from tb_layerview._measuring.quantized import Quantized
 
 
 class Moving(NamedTuple):
@@ -22,6 +23,14 @@ class Moving(NamedTuple):
     """The batch's weight in each update."""
 
 
+class Coded(NamedTuple):
+    """A quantized weight, as a framework lists it."""
+
+    weight: Any
+    now: Callable[[Callable[[Any], Any]], Quantized]
+    """Given a way to read weights, what it holds at present."""
+
+
 class Framework(Protocol):
     """The questions that each framework answers about its models."""
 
@@ -29,7 +38,7 @@ class Framework(Protocol):
         """The layers directly inside, with their names."""
 
     def weights(self, layer: Any) -> Iterable[tuple[str, Any]]:
-        """The layer's own, with their names."""
+        """The layer's own, with their names. A quantized one is `Coded`."""
 
     def layer_node(self, layer: Any, path: str) -> Node: ...
 
@@ -57,6 +66,7 @@ class ModelTree:
     """These three hold what the filter admits, and the rest everything."""
     all_layers: dict[str, Any] = field(default_factory=dict)
     all_weights: dict[str, Any] = field(default_factory=dict)
+    coded: dict[str, Coded] = field(default_factory=dict)
     path_of: dict[int, str] = field(default_factory=dict)
     """By the `id` of a layer or weight."""
     built: bool = True
@@ -97,11 +107,14 @@ class _Walk:
             tree.layers[path] = layer
         for name, weight in framework.weights(layer):
             own = self._path(path, name, "weight")
+            if isinstance(weight, Coded):
+                tree.coded[own], weight = weight, weight.weight
             if (node := framework.weight_node(layer, name, weight, own)) is None:
                 tree.built = False
             elif self._is_first(weight, node):
                 tree.all_weights[own] = weight
                 if self._selection.admits(own):
+                    node = tree.coded[own].now(lambda x: x).describe(node) if own in tree.coded else node
                     tree.weights[own], tree.nodes[own] = weight, node
         for name, child in framework.children(layer):
             own = self._path(path, name, "layer")

@@ -53,6 +53,10 @@ class Snapshots:
             return
         paths = step.report.changing if step.repeats and step.report else self.tree.weights
         values, known = self._values(read, paths), {}
+        for path in self.tree.coded.keys() & values.keys():
+            values[path] = self.tree.coded[path].now(read)
+            if isinstance(values[path].decode, str):
+                self._notes.add(values.pop(path).decode)
         nodes = [self.tree.nodes[path] for path in values]
         frozen = {n.path: values[n.path] for n in nodes if n.trainable is False and n.variety != "state"}
         with self._notes.guard("Cannot tell whether the frozen weights have changed"):

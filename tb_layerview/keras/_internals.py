@@ -19,6 +19,14 @@ except ImportError:
         return getattr(tensor, "_keras_mask", None)
 
 
+try:
+    from keras.src.quantizers.strategy_registry import get_strategy
+except ImportError:
+
+    def get_strategy(mode: str) -> Any:
+        return None
+
+
 UNCOMPILED = {"_jit_compile": False, "_run_eagerly": True}
 """For `overriding`, to have Keras make a step function without compiling it."""
 
@@ -44,6 +52,14 @@ def own_weights(layer: Any) -> list[Any]:
 def is_state(layer: Any, variable: Any) -> bool:
     """Whether the weight was made untrainable, as opposed to frozen later."""
     return any(variable is other for other in layer._non_trainable_variables)
+
+
+def quantized_views(layer: Any) -> list[tuple[Any, list[Any]]]:
+    """Keras's decoder of each weight that is stored as codes, with the variables that it reads."""
+    strategy = get_strategy(layer.quantization_mode) if layer.built else None
+    known = hasattr(strategy, "quantized_weights") and layer._quantization_geometry() is not None
+    views = strategy.quantized_weights(layer) if known else ()
+    return [(view, [getattr(view, name) for name in view._tensor_names()]) for view in views]
 
 
 def output_shape(layer: Any) -> tuple[int | None, ...] | None:

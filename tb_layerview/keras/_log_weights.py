@@ -37,7 +37,12 @@ def log_weights(model: Any, *, gradients: Any = None, name: str | None = None, s
     groups = {WEIGHTS: {path: x for path, x in weights.items() if adapter_of(x).is_real(x)}}
     if gradients is not None:
         groups[GRADIENTS] = _by_path(gradients, model, tree)
+    coded = {path: each.now(unwrap) for path, each in tree.coded.items() if path in weights}
+    groups[WEIGHTS] |= coded
     if tracer:
+        for path, each in coded.items():  # The trace decodes them, and keeps only their histograms.
+            groups[WEIGHTS][path] = each.dense() if callable(each.decode) else None
+        groups[WEIGHTS] = {path: x for path, x in groups[WEIGHTS].items() if x is not None}
         if not all(adapter_of(value).is_traced(value) for value in weights.values()):
             raise ArgumentError(
                 "Inside this traced function the model's weights are constants, so every step would "

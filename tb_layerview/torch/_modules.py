@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from tb_layerview._core.tree import Node
-from tb_layerview._training.model_tree import Moving
+from tb_layerview._measuring import torch_quantized
+from tb_layerview._measuring.quantized import Quantized
+from tb_layerview._training.model_tree import Coded, Moving
 from tb_layerview.torch import _internals
 
 _FUNCTIONS = {
@@ -34,14 +40,22 @@ _CHANNELS_FIRST = ("Conv", "BatchNorm", "SyncBatchNorm", "InstanceNorm", "GroupN
 class Modules:
     def children(self, layer: Any) -> Iterable[tuple[str, Any]]:
         metric = getattr(sys.modules.get("torchmetrics"), "Metric", ())
-        children = _internals.members(layer)[2].items()
+        children = () if _is_converted(layer) else _internals.members(layer)[2].items()
         return [
             (name, _internals.uncompiled(child)) for name, child in children if not isinstance(child, metric)
         ]
 
     def weights(self, layer: Any) -> Iterable[tuple[str, Any]]:
         parameters, buffers, _ = _internals.members(layer)
-        return (parameters | buffers).items()
+        found = parameters | buffers
+        for name, weight in found.items():
+            # A parametrization of bitsandbytes holds the scales of the weight that it decodes.
+            holder = (
+                layer[0] if isinstance(layer, ParametrizationList) else layer if name == "weight" else None
+            )
+            if torch_quantized.of(weight, holder):
+                found[name] = Coded(weight, functools.partial(_present, weight, holder))
+        return (found | (_unpacked(layer) if _is_converted(layer) else {})).items()
 
     def layer_node(self, layer: Any, path: str) -> Node:
         kind = getattr(layer, "original_name", type(layer).__name__)  # A scripted module has one.
@@ -50,15 +64,17 @@ class Modules:
     def weight_node(self, layer: Any, name: str, weight: Any, path: str) -> Node | None:
         if nn.parameter.is_lazy(weight):
             return None
-        dtype, variety = str(weight.dtype).removeprefix("torch."), None
+        dtype, variety = torch_quantized.name_of(weight.dtype), None
         if any(part.lower() in ("lora_a", "lora_b") for part in path.split("/")):
             variety = "lora"
         elif weight.element_size() == 1 and weight.dim() > 1 and dtype != "bool":
             variety = "quantized"
-        elif name not in _internals.members(layer)[0]:
+        elif name in _internals.members(layer)[1]:
             variety = "state"
         shape = tuple(weight.shape)
-        return Node(path, "weight", dtype, weight.numel(), weight.requires_grad, shape, variety=variety)
+        node = Node(path, "weight", dtype, weight.numel(), weight.requires_grad, shape, variety=variety)
+        shard = torch_quantized.of(weight.detach().to_local()) if hasattr(weight, "placements") else None
+        return replace(shard, shape=shape).describe(node) if shard else node
 
     def unit_axis(self, layer: Any, rank: int) -> int | None:
         for cls in type(layer).__mro__:
@@ -78,6 +94,33 @@ class Modules:
 
     def copy(self, value: Any) -> Any:
         return value.detach().clone()
+
+
+def _present(weight: Any, holder: Any, read: object) -> Quantized:
+    return torch_quantized.of(weight, holder) or Quantized(None, tuple(weight.shape), weight.detach)
+
+
+def _is_converted(layer: Any) -> bool:
+    """Whether torch.ao has packed its weights into an object of its own, which only methods read."""
+    methods = (getattr(type(layer), name, None) for name in ("weight", "get_weight"))
+    return any(callable(each) and each.__module__.startswith("torch.ao.") for each in methods)
+
+
+def _unpacked(layer: Any) -> dict[str, Any]:
+    """Each call of those methods makes a copy, so an empty tensor stands for a weight in the tree."""
+
+    def weights() -> dict[str, Any]:
+        return dict(layer.get_weight()) if recurrent else {"weight": layer.weight()}
+
+    def coded(get: Callable[[], Any]) -> Coded:
+        storage = torch_quantized.name_of(weight.dtype) if (weight := get()).is_quantized else "packed"
+        quantized = Quantized(storage, tuple(weight.shape), lambda: get().dequantize())
+        return Coded(torch.empty(0), lambda read: quantized)
+
+    recurrent = hasattr(layer, "get_weight")
+    biases = layer.get_bias() if recurrent else {"bias": layer.bias()} if hasattr(layer, "bias") else {}
+    found = {name: coded(functools.partial(lambda name: weights()[name], name)) for name in weights()}
+    return found | {name: bias.detach() for name, bias in biases.items() if bias is not None}
 
 
 def _activation_of(module: Any) -> str | None:

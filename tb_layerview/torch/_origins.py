@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tb_layerview._measuring import torch_quantized
 from tb_layerview._training.step_report import Origin
 from tb_layerview.torch import _internals
 from tb_layerview.torch._nested import all_tensors
@@ -50,6 +51,8 @@ class Taint(NamedTuple):
 def is_sound(tensor: Any) -> bool:
     if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_meta or tensor.is_nested:
         return True
+    if quantized := torch_quantized.of(tensor):
+        return quantized.storage is not None or is_sound(quantized.dense())
     if tensor.layout != torch.strided:
         tensor = tensor.to_sparse_coo().coalesce().values()
     return bool((tensor.float() if tensor.element_size() == 1 else tensor).isfinite().all())
@@ -66,14 +69,17 @@ def rows_of(tensor: Any, batch: int) -> tuple[int, ...] | None:
 class Origins(_internals.DispatchMode):  # type: ignore[misc]
     """On leaving, it undoes what operators did to tensors and generators that were there before."""
 
-    def __init__(self, batch: int, known: Iterable[Any], weights: Iterable[Any]) -> None:
-        """`batch` is the number of examples. The `known` tensors are the repeat's own."""
+    def __init__(
+        self, batch: int, known: Iterable[Any], weights: Iterable[Any], packed: Iterable[Any]
+    ) -> None:
+        """`batch` is the number of examples. `known` tensors are the repeat's own; `packed` ones, codes."""
         super().__init__()
         self.modules: list[str] = []
         """The paths of those that are running, innermost last."""
         self._batch = batch
         self._made: weakref.WeakSet[Any] = weakref.WeakSet(filter(_is_there, map(_storage, known)))
         self._weights = {id(storage): (storage, w) for w in weights if _is_there(storage := _storage(w))}
+        self._packed = {id(storage): storage for storage in map(_storage, packed) if _is_there(storage)}
         self._taints: weakref.WeakKeyDictionary[Any, Taint] = weakref.WeakKeyDictionary()
         self._sparse_taint: Taint | None = None
         self._nodes: dict[int, Origin] = {}
@@ -141,7 +147,7 @@ class Origins(_internals.DispatchMode):  # type: ignore[misc]
 
     def _found_in(self, tensor: Any, here: Origin) -> Taint | None:
         """A value that was there before the pass is blamed on the first operator that takes it."""
-        if is_sound(tensor):
+        if id(_storage(tensor)) in self._packed or is_sound(tensor):
             return None
         if taint := self.taint_of(tensor):
             return taint

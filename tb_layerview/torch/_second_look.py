@@ -51,7 +51,8 @@ def _repeat(tree: ModelTree, call: HeldCall, *, first: bool) -> tuple[Taint | No
     args, kwargs = copied((call.args, call.kwargs), _leaf)
     inputs = list(all_tensors((args, kwargs)))
     batch = next((len(tensor) for tensor in inputs if not tensor.is_nested and tensor.dim()), 0)
-    origins = Origins(batch, [*inputs, *model.buffers()], tree.all_weights.values())
+    packed = [each.weight for each in tree.coded.values() if each.now(lambda x: x).storage]
+    origins = Origins(batch, [*inputs, *model.buffers()], tree.all_weights.values(), packed)
     for tensor in inputs if first else ():
         origins.add_input(tensor, path)
     for own, module in tree.all_layers.items():

@@ -127,7 +127,7 @@ def test_frozen_lora_and_quantized_layers_are_shown_for_what_they_are(tmp_path):
     nodes = log_of(run).node_at
     assert [layer.trainable for layer in run.layers][:2] == [False, True]
     assert (nodes["lora/kernel"].trainable, nodes["lora/lora_kernel_a"].variety) == (False, "lora")
-    assert (nodes["quantized/kernel"].type, nodes["quantized/kernel"].variety) == ("int8", "quantized")
+    assert (nodes["quantized/kernel"].type, nodes["quantized/kernel"].variety) == ("int8", "dequantized")
     first_gradients = run.histograms("lora/lora_kernel_a", kind="gradients").l2
     assert first_gradients[0] == 0 < first_gradients[1]
     assert not any(path.startswith("frozen") for path in run.histogram_paths(kind="gradients"))
