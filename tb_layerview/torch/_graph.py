@@ -56,7 +56,8 @@ def _undisturbed(model: Any) -> Iterator[None]:
         stack.enter_context(_internals.uncompiled_run())
         for module, training in modes.items():
             stack.callback(setattr, module, "training", training)
-            module.training = False
+            # In evaluation mode, a 4-bit layer of bitsandbytes may repack its weight for good.
+            module.training = hasattr(module, "quant_state")
         yield
 
 

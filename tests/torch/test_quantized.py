@@ -18,7 +18,7 @@ import tb_layerview as lv
 from tb_layerview._core import marks
 from tb_layerview._measuring import batch as batches
 from tb_layerview._runs.run import log_of
-from tb_layerview.torch import watch
+from tb_layerview.torch import log_graph, watch
 from tests.torch.loops import assert_describes, batch, loss_of, marks_in, sgd, train
 
 pytestmark = pytest.mark.slow
@@ -78,6 +78,7 @@ def test_a_frozen_weight_is_recorded_as_what_it_stands_for(tmp_path, name):
     (model, weight), (twin, _) = around(FROZEN[name]), around(FROZEN[name])
     with lv.Recorder(tmp_path, "1 step", write_images=True):
         watch(model, optimizer := sgd(model))
+        log_graph(model, batch(0)[0])
         train(model, optimizer, 3)
     train(twin, sgd(twin), 3)
 
@@ -196,16 +197,17 @@ def test_logged_parameters_and_state_dicts_are_decoded(rec, read, name):
 
 class Root(nn.Module):
     def forward(self, x):
-        return (x - x).sqrt() + x
+        return x.sqrt()
 
 
-@pytest.mark.parametrize("name", ["nf4 in bfloat16", "int8", "int8, torchao", "nf4, torchao"])
+@pytest.mark.parametrize("name", ["nf4 in bfloat16", "int8", "nf4, torchao", "trained"])
 def test_the_second_look_does_not_blame_packed_bytes(rec, read, tmp_path, name):
-    model, _ = around(FROZEN[name])
-    watch(model.append(Root()), optimizer := sgd(model))
+    model, _ = around(FROZEN.get(name, lambda: by_torchao(quantized_training.bitnet_training())))
+    model = nn.Sequential(*model[:2], nn.Linear(OUT, IN), Root(), *model[1:])
+    watch(model, optimizer := torch.optim.SGD(model.parameters(), 0.1, foreach=False))
     loss_of(model, 1).backward()
     optimizer.step()
 
     assert len(read().notes) == 1
     (mark,) = marks_in(tmp_path, marks.NonFinite)
-    assert (mark.phase, mark.path, mark.operation) == ("backward", "3", "sqrt")
+    assert (mark.phase, mark.path, mark.operation) == ("forward", "3", "sqrt")

@@ -123,6 +123,7 @@ function picturesOf(node) {
 function heading(layer, ties, reasons) {
   const details = [
     layer.type,
+    ...new Set(layer.children.map((child) => child.variety === "dequantized" && child.type)),
     !["linear", layer.type?.toLowerCase()].includes(layer.activation) && layer.activation,
     !!layer.params && counted(layer.params, "param"),
     !!layer.shape?.length && shapeText(layer.shape),
