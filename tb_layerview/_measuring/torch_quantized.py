@@ -85,7 +85,6 @@ def _is_here(tensor: Any) -> bool:
     return not (tensor.is_meta or hasattr(tensor, "placements"))
 
 
-@functools.cache
 def _is_of_torchao(cls: type) -> bool:
     return hasattr(cls, "__tensor_flatten__") and any(
         c.__module__.startswith("torchao.") for c in cls.__mro__

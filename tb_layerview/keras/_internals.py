@@ -56,9 +56,9 @@ def is_state(layer: Any, variable: Any) -> bool:
 
 def quantized_views(layer: Any) -> list[tuple[Any, list[Any]]]:
     """Keras's decoder of each weight that is stored as codes, with the variables that it reads."""
-    strategy = get_strategy(layer.quantization_mode) if layer.built else None
-    known = hasattr(strategy, "quantized_weights") and layer._quantization_geometry() is not None
-    views = strategy.quantized_weights(layer) if known else ()
+    strategy = get_strategy(layer.quantization_mode)
+    known = layer.built and hasattr(strategy, "quantized_weights")
+    views = strategy.quantized_weights(layer) if known and layer._quantization_geometry() else ()
     return [(view, [getattr(view, name) for name in view._tensor_names()]) for view in views]
 
 

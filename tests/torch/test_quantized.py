@@ -10,6 +10,7 @@ from bitsandbytes.nn.parametrize import replace_parameter_4bit
 from torch import nn
 from torch.ao import quantization
 from torchao import quantization as ao
+from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 from torchao.prototype import quantized_training
 from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
 from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import to_nf4
@@ -195,16 +196,20 @@ def test_logged_parameters_and_state_dicts_are_decoded(rec, read, name):
         assert_describes(run.histograms(path), 1, weight)
 
 
+def float8_training():
+    return convert_to_float8_training(nn.Linear(IN, OUT), config=Float8LinearConfig(emulate=True)), None
+
+
 class Root(nn.Module):
     def forward(self, x):
         return x.sqrt()
 
 
-@pytest.mark.parametrize("name", ["nf4 in bfloat16", "int8", "nf4, torchao", "trained"])
+@pytest.mark.parametrize("name", ["nf4 in bfloat16", "int8", "nf4, torchao", "float8 training"])
 def test_the_second_look_does_not_blame_packed_bytes(rec, read, tmp_path, name):
-    model, _ = around(FROZEN.get(name, lambda: by_torchao(quantized_training.bitnet_training())))
+    model, _ = around(FROZEN.get(name, float8_training))
     model = nn.Sequential(*model[:2], nn.Linear(OUT, IN), Root(), *model[1:])
-    watch(model, optimizer := torch.optim.SGD(model.parameters(), 0.1, foreach=False))
+    watch(model, optimizer := sgd(model))
     loss_of(model, 1).backward()
     optimizer.step()
 
