@@ -55,14 +55,18 @@ def is_sound(tensor: Any) -> bool:
         return quantized.storage is not None or is_sound(quantized.dense())
     if tensor.layout != torch.strided:
         tensor = tensor.to_sparse_coo().coalesce().values()
-    return bool((tensor.float() if tensor.element_size() == 1 else tensor).isfinite().all())
+    return bool(_finite(tensor).all())
+
+
+def _finite(tensor: Any) -> Any:
+    return (tensor.float() if tensor.element_size() == 1 else tensor).isfinite()
 
 
 def rows_of(tensor: Any, batch: int) -> tuple[int, ...] | None:
     """The examples that are not finite, if only some are. Linear layers fold further axes into the first."""
     if not batch or tensor.layout != torch.strided or not tensor.dim() or tensor.shape[0] % batch:
         return None
-    rows = (~tensor.reshape(batch, -1).isfinite().all(1)).nonzero().flatten().tolist()
+    rows = (~_finite(tensor).reshape(batch, -1).all(1)).nonzero().flatten().tolist()
     return tuple(rows) if 0 < len(rows) < min(batch, _MOST_EXAMPLES) else None
 
 
@@ -147,7 +151,11 @@ class Origins(_internals.DispatchMode):  # type: ignore[misc]
 
     def _found_in(self, tensor: Any, here: Origin) -> Taint | None:
         """A value that was there before the pass is blamed on the first operator that takes it."""
-        if id(_storage(tensor)) in self._packed or is_sound(tensor):
+        if id(_storage(tensor)) in self._packed:
+            return None
+        if (quantized := torch_quantized.of(tensor)) and quantized.storage:
+            return next(filter(None, (self._found_in(each, here) for each in quantized.stored)), None)
+        if is_sound(tensor):
             return None
         if taint := self.taint_of(tensor):
             return taint
