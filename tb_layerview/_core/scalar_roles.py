@@ -39,9 +39,7 @@ def from_name(name: str, models: Collection[str] = ()) -> ScalarRole:
     words = set(re.split(r"[/_ -]", name.lower()))
     held_out = not HELD_OUT.isdisjoint(words)
     model = next((above for above in paths.lineage(paths.parent(name)) if above in models), "")
-    # The best validation loss so far starts at infinity, and is no sign of a fault.
-    others = {"scale", "weight", "best", "min", "lowest"} if held_out else {"scale", "weight"}
-    if "loss" in words and others.isdisjoint(words):
+    if "loss" in words and words.isdisjoint(("scale", "weight")) and not (held_out and is_best_so_far(name)):
         role = LOSS
     elif _RATE.search(name):
         role = RATE
@@ -55,6 +53,11 @@ def resolve(name: str, stored: Mapping[str, ScalarRole], models: Collection[str]
     while name not in stored and is_element(name):
         name = paths.parent(name)
     return stored.get(name) or from_name(name, models)
+
+
+def is_best_so_far(name: str) -> bool:
+    """Such a value starts at infinity, which is no sign of a fault."""
+    return not {"best", "min", "lowest"}.isdisjoint(re.split(r"[/_ -]", name.lower()))
 
 
 def is_element(name: str) -> bool:

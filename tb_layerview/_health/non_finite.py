@@ -105,7 +105,8 @@ def _in_losses(log: RunLog) -> Iterator[_Sighting]:
     for key in log.scalar_keys:
         if log.roles[key.name].role == scalar_roles.LOSS:
             points = log.scalars(key)
-            bad = np.flatnonzero(~np.isfinite(points.values))
+            unset = (points.values == np.inf) & scalar_roles.is_best_so_far(key.name)
+            bad = np.flatnonzero(~np.isfinite(points.values) & ~unset)
             if len(bad):
                 step, value = int(points.steps[bad[0]]), points.values[bad[0]]
                 message = (

@@ -54,6 +54,11 @@ def test_an_undefined_metric_and_an_attention_mask_are_no_fault(tmp_path):
     assert brief(write(tmp_path, change=masked, scalars=lambda step: {"precision": np.nan})) == []
 
 
+@pytest.mark.parametrize(("start", "found"), [(np.inf, []), (np.nan, [("non-finite", "error", None, 1)])])
+def test_a_best_loss_may_start_at_inf(tmp_path, start, found):
+    assert brief(write(tmp_path, scalars=lambda step: {"best_loss": start if step < 50 else 0.7})) == found
+
+
 def test_an_explosion_is_listed_before_the_nan_that_it_ends_in(tmp_path):
     def scalars(step):
         return {"gradient_norm": 1.0 if step < 60 else 1e3 ** min(step - 59, 4), **nan_loss(63)(step)}

@@ -61,7 +61,10 @@ def train(log_dir, rate=0.1, first_number=0, eventful=False):
             )
             session.tensors.describe([Node(f"{path}/bias", "weight", "float64", WIDTH, True, (WIDTH,))])
         session.tensors.describe(
-            [Node("embed", type="Embedding"), Node("embed/table", "weight", None, 4000, False)]
+            [
+                Node("embed", type="Embedding"),
+                Node("embed/table", "weight", "nf4", 4000, False, variety="dequantized"),
+            ]
         )
         table = np.append(rng.normal(size=3999), 1e6)
         recorder.log_tensors({**_by_path(paths, weights), "embed/table": table}, step=0)

@@ -47,7 +47,7 @@ def test_an_outlier_neither_flattens_the_bell_nor_leaves_the_picture(show):
     x, y = np.transpose(tab.pixels(tab.chart("weights", "embed"), "series-0"))
     assert np.ptp(x[y < 0.5]) > 0.15
     assert x.max() > 0.9 and not np.any((x > 0.85) & (x < 0.9))
-    expect(tab.find('[data-layer="embed"]')).to_contain_text("frozen")
+    expect(tab.find('[data-layer="embed"]')).to_contain_text("Embedding · nf4 · 4,000 params · frozen")
 
 
 def test_a_chart_enlarges_and_saves_as_png(show):
