@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,14 @@ class Shard(NamedTuple):
     """The same stretch of another tensor, whose shape is this one's or the start of it."""
     corner: tuple[int, ...] | None = None
     """Where it starts on each axis of the tensor, if it is one of several."""
+
+
+@dataclass(frozen=True, eq=False)
+class Share:
+    """This worker's elements of a tensor of `shape`. By rank, the workers' shares make its rows."""
+
+    own: Any
+    shape: tuple[int, ...]
 
 
 def is_real(dtype: np.dtype[Any]) -> bool:
@@ -111,3 +120,14 @@ class Adapter:
     def native(self, value: Any) -> Any:
         """Something with comparison, arithmetic and indexing operators, where the value lives."""
         return self.to_numpy(value)
+
+
+class ShareAdapter(Adapter):
+    def is_real(self, value: Any) -> bool:
+        return True
+
+    def is_spread(self, value: Any) -> bool:
+        return True
+
+    def shards(self, value: Any, beside: Any = None) -> list[Shard]:
+        return [Shard(value.own, beside and beside.own)]

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from tb_layerview._core.grouping import in_groups
 from tb_layerview._core.pieces import Piece
-from tb_layerview._measuring.adapter import Adapter
+from tb_layerview._measuring.adapter import Adapter, Share, ShareAdapter
 
 NUMPY = Adapter()
 _LIBRARIES = ("torch", "jax", "tensorflow")
-_by_type: dict[type, Adapter] = {}
+_by_type: dict[type, Adapter] = {Share: ShareAdapter()}
 
 
 def unwrap(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -36,7 +37,7 @@ class TorchAdapter(Adapter):
         return torch.view_as_real(value.detach().resolve_conj())
 
     def is_spread(self, value: Any) -> bool:
-        return _is_distributed(value) and not all(each.is_replicate() for each in value.placements)
+        return is_distributed(value) and not all(each.is_replicate() for each in value.placements)
 
     def is_captured(self, value: Any) -> bool:
         return bool(value.is_cuda) and is_capturing()
@@ -93,7 +94,7 @@ class TorchAdapter(Adapter):
             spread = self.is_spread(value) or self.is_spread(beside)
             if spread and getattr(beside, "placements", None) != getattr(value, "placements", None):
                 raise ArgumentTypeError("These two tensors are not sharded alike.")
-            return [Shard(dense, share(beside) if _is_distributed(beside) else beside)]
+            return [Shard(dense, share(beside) if is_distributed(beside) else beside)]
         if tensor.layout != torch.strided:
             stored = tensor.to_sparse_coo().coalesce().values()
             return [Shard(stored), Shard(Zeros(tensor.numel() - stored.numel()))]
@@ -120,11 +121,20 @@ def is_capturing() -> bool:
 
 def own_share(value: Any) -> Any:
     """This worker's shard of a DTensor; empty if it is a copy of an earlier worker's."""
-    place = value.device_mesh.get_coordinate()
-    first = place and not any(
-        i for i, each in zip(place, value.placements, strict=True) if each.is_replicate()
+    return _plain(value) if is_first_copy(value) else _plain(value).new_empty(0)
+
+
+def is_first_copy(value: Any) -> bool:
+    place = value.device_mesh.get_coordinate() if is_first_mesh(value.device_mesh) else ()
+    return bool(place) and not any(
+        i and x.is_replicate() for i, x in zip(place, value.placements, strict=True)
     )
-    return _plain(value) if first else _plain(value).new_empty(0)
+
+
+@functools.lru_cache(maxsize=64)
+def is_first_mesh(mesh: Any) -> bool:
+    """One without the first worker holds another copy of the model, or another stage of a pipeline."""
+    return 0 in mesh.mesh.flatten().tolist()
 
 
 def _view(tensor: Any) -> NDArray[Any]:
@@ -132,15 +142,17 @@ def _view(tensor: Any) -> NDArray[Any]:
     return np.from_dlpack(tensor.resolve_conj().resolve_neg())
 
 
-def _is_distributed(value: Any) -> bool:
+def is_distributed(value: Any) -> bool:
     return type(value) is not torch.Tensor and hasattr(value, "placements")
 
 
 def _plain(value: Any) -> Any:
-    if _is_distributed(value):
+    if is_distributed(value):
         if any(each.is_partial() for each in value.placements):
             raise ArgumentTypeError("This DTensor awaits a reduction, so no worker has its values.")
         value = value.detach().to_local()
+    if hasattr(value, "trigger_wait"):  # The result of a collective that may still be running.
+        value = value.trigger_wait()
     quantized = torch_quantized.of(value)
     return (quantized.dense() if quantized else value).detach()
 

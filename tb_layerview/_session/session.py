@@ -81,7 +81,7 @@ class Session:
             self.start = replace(start, step=self.step)
             self.notes.add(
                 f"The job has {group.size} workers. Sharded tensors are merged from all of them; "
-                "activations and the values that a batch logs are the first worker's alone."
+                "activations and the values that a batch logs are those of the first worker's batch."
             )
         settings: dict[str, Any] = {}
         with self.guard("Cannot read the run's settings"):

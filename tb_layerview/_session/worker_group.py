@@ -12,9 +12,10 @@ import itertools
 import json
 import os
 import time
+import zlib
 from collections import Counter, deque
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from tb_layerview._core.guard import attempt, cause_of
 from tb_layerview._session import workers
@@ -31,10 +32,15 @@ class _GoneError(Exception):
 
 
 class WorkerGroup:
-    """The first worker, the chief, decides and merges. It waits only for shards."""
+    """The first worker, the chief, decides. Messages merge on their way to it, up a binomial tree.
+
+    So no worker takes more of them than the logarithm of the job's size.
+    """
 
     def __init__(self, job: workers.Job, complain: Callable[[str], None]) -> None:
         self.rank, self.size = job.rank, job.size
+        self._parent, reach = job.rank & (job.rank - 1), job.rank & -job.rank or job.size
+        self._children = [job.rank + 2**i for i in range(64) if 2**i < min(reach, job.size - job.rank)]
         self._store = job.store
         self._complain = complain
         self._prefix = f"layerview.{next(_serial)}."
@@ -95,22 +101,33 @@ class WorkerGroup:
                 self._try(lambda: self._await("stop", 0, read))
         return self._stop[1] is not None and step >= self._stop[1]
 
-    def gather(self, topic: str, message: bytes) -> list[bytes] | None:
-        """For the chief, every worker's message by rank. None for the others, and after a failure."""
-        key = self._round(topic)
-        if self.rank:
-            self._try(lambda: self._send(f"{key}.{self.rank}", message, 0))
-            return None
-        return self._try(lambda: [message, *(self._take(f"{key}.{r}", r) for r in range(1, self.size))])
+    def merge(self, topic: str, own: _T, combine: Callable[[list[_T]], _T]) -> _T | None:
+        """For the chief, all workers' messages as one. None for the others, and after a failure.
 
-    def broadcast(self, topic: str, message: bytes) -> bytes | None:
+        `combine` gets them in the order of the ranks. A message is bytes, or data that JSON can hold.
+        """
+        key = self._round(topic)
+
+        def run() -> _T | None:
+            others = [_unpack(self._take(f"{key}.{child}", child)) for child in self._children]
+            merged = combine([own, *others]) if others else own
+            if self.rank:
+                self._send(f"{key}.{self.rank}", _pack(merged), self._parent)
+            return None if self.rank else merged
+
+        return self._try(run)
+
+    def broadcast(self, topic: str, own: _T) -> _T | None:
         """The chief's message, or None after a failure."""
         key = self._round(topic)
-        if self.rank:
-            return self._try(lambda: self._take(f"{key}.{self.rank}", 0))
-        for rank in range(1, self.size):
-            self._try(functools.partial(self._store.put, f"{self._prefix}{key}.{rank}", message))
-        return message if self.together else None
+
+        def run() -> _T:
+            data = self._take(f"{key}.{self.rank}", self._parent) if self.rank else _pack(own)
+            for child in self._children:
+                self._store.put(f"{self._prefix}{key}.{child}", data)
+            return cast(_T, _unpack(data))
+
+        return self._try(run)
 
     def leave(self) -> None:
         """Tells the others not to wait for this worker again."""
@@ -164,3 +181,13 @@ class WorkerGroup:
 
     def _is_gone(self, rank: int) -> bool:
         return self._store.get(f"{self._prefix}gone.{rank}") is not None
+
+
+def _pack(message: Any) -> bytes:
+    if isinstance(message, bytes):
+        return b"=" + message
+    return zlib.compress(json.dumps(message, separators=(",", ":")).encode(), 1)
+
+
+def _unpack(data: bytes) -> Any:
+    return data[1:] if data.startswith(b"=") else json.loads(zlib.decompress(data))

@@ -17,7 +17,7 @@ from tb_layerview._training.model_tree import ModelTree
 @dataclass
 class Output:
     name: str
-    shape: tuple[int | None, ...]
+    shape: tuple[int | None, ...] | None
     """Without the size of the batch."""
     calls: list[pooling.Call] = field(default_factory=list)
 
@@ -35,6 +35,8 @@ class Activations:
         self.data: dict[str, list[pooling.Call]] = {}
         self.same_data: dict[str, tuple[str, int]] = {}
         """Data that is a layer's output too, and is measured once."""
+        self.in_parts = False
+        """Whether other workers compute parts of these outputs, or copies, for the same batch."""
         self._tree = tree
         self._axis = -1
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tb_layerview._core import observations
+from tb_layerview._core import marks, observations
 from tb_layerview._core.histogram import Histogram
 from tb_layerview._measuring import samples
 from tb_layerview._measuring.adapter import Held
@@ -76,9 +76,7 @@ class Inspection:
         self._flow |= {layer: f or self._flow.get(layer, "") for layer, f in flow.items()}
         return [observations.Flow(0, tuple(flow), tuple(flow.values()))]
 
-    def observe(
-        self, made: Step, sight: Sight, tree: ModelTree, read: Read | None
-    ) -> list[observations.Observation]:
+    def observe(self, made: Step, sight: Sight, tree: ModelTree, read: Read | None) -> list[marks.Mark]:
         """`read` gives the weights after the step. All samples cross to the host together."""
         step, split, lag, weights = made.number, made.split, made.lag, read if made.deep else None
         groups: list[Sequence[Held | None]] = [
@@ -99,9 +97,8 @@ class Inspection:
             found.append(lag.worst(step, moving) if lag and moving else None)
             if constants:
                 found.append(observations.EqualUnits(step, tree.root, self._constants.equal(constants)))
-        if weights and self._replicas:
-            found.append(self._replicas.compare(step, tree, weights))
-        return list(filter(None, found))
+        compared = self._replicas.compare(step, tree, weights) if weights and self._replicas else []
+        return [*filter(None, found), *compared]
 
 
 def _of_losses(

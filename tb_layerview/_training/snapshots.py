@@ -98,12 +98,14 @@ class Snapshots:
         """With the batch's data, so that both leave a device together."""
         outputs = activations.by_path() if ACTIVATIONS in self.kinds else {}
         if not self._outputs.keys() >= outputs.keys():
-            self._outputs = {path: replace(own, calls=[]) for path, own in outputs.items()} | self._outputs
+            known = {p: Output(x.name, None if activations.in_parts else x.shape) for p, x in outputs.items()}
+            self._outputs = known | self._outputs
             self.describe(self.tree)
         calls = {path: output.calls for path, output in outputs.items()}
         data = activations.data if DATA in self.kinds else {}
         # No path of a layer starts with a slash.
         found = pooling.pooled(calls | {f"/{path}": own for path, own in data.items()}, self._notes.guard)
+        found = self._tensors.joined(found) if activations.in_parts else found
         step.histograms[ACTIVATIONS] = {path: found[path] for path in calls if path in found}
         if DATA in self.kinds:
             path_of = {id(output): path for path, output in outputs.items()}

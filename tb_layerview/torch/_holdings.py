@@ -25,12 +25,14 @@ class Holding:
 
 
 class Holdings:
-    def __init__(self, tree: Callable[[], ModelTree], walk_again: Callable[[], None]) -> None:
-        self._tree, self._walk_again = tree, walk_again
+    def __init__(
+        self, tree: Callable[[], ModelTree], walk_again: Callable[[], None], held: Callable[[Any], list[Any]]
+    ) -> None:
+        self._tree, self._walk_again, self._held = tree, walk_again, held
         self._known: dict[int, Holding] = {}
 
     def of(self, optimizer: Any) -> Holding:
-        held = tuple(id(weight) for group in optimizer.param_groups for weight in group["params"])
+        held = tuple(map(id, self._held(optimizer)))
         known, tree = self._known.get(id(optimizer)), self._tree()
         if known is None or known.held != held:
             # It may hold a layer that has been swapped in since the last walk.

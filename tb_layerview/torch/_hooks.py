@@ -17,7 +17,7 @@ from tb_layerview._training.step_monitor import StepMonitor
 from tb_layerview.torch import _internals
 from tb_layerview.torch._held_calls import HeldCall
 from tb_layerview.torch._masks import CARRIED, Masks, nearest
-from tb_layerview.torch._nested import all_tensors, entries_of, named_outputs, outputs_in
+from tb_layerview.torch._nested import all_tensors, entries_of, named_outputs, outputs_in, own_part
 
 _MOST_CALLS = 16
 _NO_CALLS = (HeldCall(None, (), {}, False, "cpu"),) * _MOST_CALLS
@@ -207,7 +207,8 @@ class Tap(Hook):
             # An operator of our own stays in the graph, so nothing breaks it.
             mask = self.masks().of(args)
             for position, (name, tensor) in enumerate(self.outputs(output)):
-                _OBSERVE(tensor.detach(), self.number, position, mask, name)
+                if (own := own_part(tensor.detach())) is not None:
+                    _OBSERVE(own, self.number, position, None if mask is None else own_part(mask), name)
 
     def masks(self) -> Masks:
         """A module whose `forward` is called directly runs no hook, and so takes no mask of its own."""
@@ -270,7 +271,8 @@ def _show_all(tap: Tap, args: Any, output: Any) -> None:
         tap.hooks.listener.input(tap.path, args[0])
     mask = tap.masks().of(args)
     for position, (name, tensor) in enumerate(tap.outputs(output)):
-        _show(tap, tensor, position, mask, name)
+        if (own := own_part(tensor)) is not None:
+            _show(tap, own, position, mask, name)
 
 
 def _show(tap: Tap, tensor: Any, position: int, mask: Any, name: str) -> None:

@@ -29,10 +29,17 @@ def norms(gradients: Sequence[Any]) -> Any:
     for (device, dtype), members in alike.items():
         wide = torch.promote_types(dtype, torch.float32)
         parts = [_condensed(tensors[i], wide) if device.type == "cpu" else tensors[i] for i in members]
-        for i, norm in zip(members, _internals.norms(parts, wide), strict=True):
+        # A lazy device may lack the fused operator, and would run its graph to compute that on the host.
+        own = [_spelled_out(x.to(wide)) for x in parts] if is_lazy(device) else _internals.norms(parts, wide)
+        for i, norm in zip(members, own, strict=True):
             found[i] = norm if device == home else norm.to(home)
     vector = torch.stack(found)
     return torch.from_numpy(on_host(vector, gradients)) if vector.is_cpu else vector
+
+
+def is_lazy(device: Any) -> bool:
+    """Whether it runs a step's graph when the loop marks its end, and once more for any read before that."""
+    return device.type in ("lazy", "xla")
 
 
 def on_host(
@@ -71,6 +78,10 @@ def _condensed(tensor: Any, dtype: Any) -> Any:
         return tensor
     parts = (part.to(dtype) for part in tensor.reshape(-1).split(_STRETCH))
     return torch.stack([part.dot(part) for part in parts]).sqrt()
+
+
+def _spelled_out(tensor: Any) -> Any:
+    return (tensor * tensor).sum().sqrt()
 
 
 def _plain(gradient: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -12,6 +12,7 @@ from tb_layerview._core import patches
 from tb_layerview._core.errors import ArgumentTypeError
 from tb_layerview._core.patches import Function
 from tb_layerview.torch import _internals, _patches
+from tb_layerview.torch._engines.base import loaded
 from tb_layerview.torch._patches import Arguments
 
 
@@ -78,10 +79,13 @@ class OptimizerHooks:
         self._listener = listener
         self._outer: Any = None
         self._begun, self._updates = False, 0
+        self._in_engine = False
         self.removal = stack = contextlib.ExitStack()
         stack.enter_context(_patches.optimizers(self))
         stack.enter_context(_patches.around(torch.amp.GradScaler, "step", self._scaler_step))
-        stack.enter_context(_patches.around(torch.amp.GradScaler, "unscale_", self._unscale))
+        sharded = loaded("torch.distributed.fsdp.sharded_grad_scaler", "ShardedGradScaler")
+        for scaler in filter(None, (torch.amp.GradScaler, sharded)):
+            stack.enter_context(_patches.around(scaler, "unscale_", self._unscale))
         if not _internals.takes_step_hooks(given):
 
             def step(call: Function, *args: Any, **kwargs: Any) -> Any:
@@ -92,7 +96,22 @@ class OptimizerHooks:
 
             stack.enter_context(patches.around_method(given, "step", step))
 
+    def engine_update(self, update: Callable[[], Any], optimizer: Any, scale: float) -> Any:
+        """An engine calls the optimizer once for each group, and only then writes to the model."""
+        if follows := self._listener.follows(optimizer):
+            self._listener.before_update(optimizer, optimizer, scale)
+        self._in_engine = True
+        try:
+            result = update()
+        finally:
+            self._in_engine = False
+        if follows:
+            self._listener.after_update()
+        return result
+
     def before_step(self, optimizer: Any, arguments: Arguments) -> Arguments:
+        if self._in_engine:
+            return arguments
         # Where a subclass calls its parent's step, the hooks run twice.
         again = optimizer is self._outer and not self.has_fresh_gradients
         if not again and not (self._outer is not None and _wraps(self._outer, optimizer)):
@@ -138,7 +157,7 @@ class OptimizerHooks:
     def _scaler_step(self, call: Function, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """It does not call the optimizer when it skips an update."""
         updates, result = self._updates, call(scaler, optimizer, *args, **kwargs)
-        if updates == self._updates and scaler.is_enabled():
+        if updates == self._updates and scaler.is_enabled() and not self._in_engine:
             chain = chain_of(optimizer)
             if self._listener.follows(chain[0]):
                 self._listener.before_update(chain[0], chain[-1], None)

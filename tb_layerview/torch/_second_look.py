@@ -16,7 +16,7 @@ from torch import nn
 from tb_layerview._core import paths
 from tb_layerview._training.model_tree import ModelTree
 from tb_layerview._training.step_report import Origin, SecondLook
-from tb_layerview.torch import _internals, _sharding
+from tb_layerview.torch import _internals
 from tb_layerview.torch._held_calls import HeldCall, RandomState
 from tb_layerview.torch._hooks import silence
 from tb_layerview.torch._nested import all_tensors, copied
@@ -25,10 +25,12 @@ from tb_layerview.torch._origins import Origins, Taint, WouldWaitError, is_sound
 _CONTAINERS = (list, dict, set, collections.OrderedDict, collections.defaultdict, collections.deque)
 
 
-def second_look(tree: ModelTree, calls: Sequence[HeldCall], optimizer: Any, *, updated: bool) -> SecondLook:
+def second_look(
+    tree: ModelTree, calls: Sequence[HeldCall], optimizer: Any, *, updated: bool, gathers: bool
+) -> SecondLook:
     """`updated` says whether the optimizer has made an update before this step."""
     model = tree.all_layers[tree.root]
-    if _sharding.gathers_weights(model):
+    if gathers:
         raise WouldWaitError("the model is sharded over workers")
     if any(isinstance(module, torch.jit.ScriptModule) and module.state_dict() for module in model.modules()):
         return SecondLook()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import glob
 import math
-import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -26,8 +25,7 @@ from tb_layerview._session.steps import Phase
 from tb_layerview._training.model_tree import ModelTree
 from tb_layerview._training.step import Upcoming
 from tb_layerview._training.step_monitor import FAILURE
-from tb_layerview.torch import _sharding
-from tb_layerview.torch._modules import Modules
+from tb_layerview.torch._engines import Walker
 from tb_layerview.torch._training_watcher import TrainingWatcher
 from tb_layerview.torch._watching import attach, watchers_of
 
@@ -86,10 +84,10 @@ class TrainerRun:
             if len(optimizers) == 1:
                 self._attach(model, optimizers[0], self._kinds, self._selection)
                 return
-            tree = ModelTree.of(_sharding.unwrap(model)[0], Modules(), "", self._selection)
+            tree = (walk := Walker(model, self._selection, alone=False))()
             for message in tree.unmatched:
                 self.session.notes.warn(message)
-            homes = [(_home_of(optimizer, tree), optimizer) for optimizer in optimizers]
+            homes = [(_home_of(walk.engine.held(optimizer), tree), optimizer) for optimizer in optimizers]
             for home, optimizer in homes if "" in dict(homes) else [*homes, ("", None)]:
                 inside = [glob.escape(p) for p, _ in homes if p != home and paths.is_within(p, home)]
                 exclude = (*self._selection.exclude, *inside)
@@ -137,8 +135,8 @@ class TrainerRun:
         if group is None or not group.is_complete:
             return loss
         with self.session.schedule.budget.spending(WAITING):
-            gathered = group.gather(LOSS, struct.pack("d", float(loss)))
-        return sum(struct.unpack("d", each)[0] for each in gathered) / len(gathered) if gathered else loss
+            total = group.merge(LOSS, float(loss), sum)
+        return loss if total is None else total / group.size
 
     def log_loss(self, loss: Any, weight: float = 1.0) -> None:
         """The step's own. The epoch's is their mean."""
@@ -186,6 +184,5 @@ class TrainerRun:
         attach(self.session, model, optimizer, kinds, selection, scaled=self._scaled)
 
 
-def _home_of(optimizer: Any, tree: ModelTree) -> str:
-    held = (id(weight) for group in optimizer.param_groups for weight in group["params"])
-    return paths.common(paths.parent(tree.path_of[each]) for each in held if each in tree.path_of)
+def _home_of(held: Sequence[Any], tree: ModelTree) -> str:
+    return paths.common(paths.parent(tree.path_of[id(x)]) for x in held if id(x) in tree.path_of)

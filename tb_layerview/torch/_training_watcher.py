@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,20 +16,20 @@ from tb_layerview._core.observations import Observation
 from tb_layerview._core.patches import Function
 from tb_layerview._measuring.torch_adapter import is_capturing
 from tb_layerview._session.steps import Phase
-from tb_layerview._training.model_tree import ModelTree
 from tb_layerview._training.step import Step
 from tb_layerview._training.step_counter import Updater
 from tb_layerview._training.step_monitor import FAILURE, StepMonitor
 from tb_layerview._training.step_report import Rate, StepReport
-from tb_layerview.torch import _internals, _norms, _patches, _sharding
-from tb_layerview.torch._gradients import After, Gradients, present
+from tb_layerview.torch import _internals, _norms, _patches
+from tb_layerview.torch._engines import Walker
+from tb_layerview.torch._gradients import After, Gradients
 from tb_layerview.torch._holdings import Holding, Holdings
 from tb_layerview.torch._inspector import examples_in, settings_of
 from tb_layerview.torch._modes import Modes
 from tb_layerview.torch._optimizer_hooks import OptimizerHooks, chain_of
 from tb_layerview.torch._second_look import second_look
 from tb_layerview.torch._stale import Staleness
-from tb_layerview.torch._watcher import Watcher, Watchers, itself
+from tb_layerview.torch._watcher import Watcher, Watchers
 
 _NO_PASS = (
     "no module was called with gradients on. If the model was compiled and run before watch, call "
@@ -55,7 +56,7 @@ class TrainingWatcher(Watcher):
         self,
         run: Watchers,
         monitor: StepMonitor,
-        walk: Callable[[], ModelTree],
+        walk: Walker,
         optimizer: Any,
         gradients: Gradients,
         *,
@@ -64,7 +65,7 @@ class TrainingWatcher(Watcher):
         super().__init__(run, monitor, walk)
         chain, self._gradients = chain_of(optimizer), gradients
         self._given = [_weakly(each) for each in chain]
-        self._holdings = Holdings(lambda: monitor.tree, self._walk_again)
+        self._holdings = Holdings(lambda: monitor.tree, self._walk_again, lambda x: walk.engine.held(x))
         self._trained = self._holdings.of(chain[0])
         """By the optimizer that made the latest step."""
         self.updater = Updater(monitor.tree.root, self._trained.ids, self.remove)
@@ -75,8 +76,8 @@ class TrainingWatcher(Watcher):
         self._described: list[Callable[[], Any]] = []
         self._updating: Step | None = None
         """Passes within an update, such as those of a line search, belong to no step."""
-        self._backward: tuple[Any, dict[str, tuple[Any, int]]] = None, {}
-        """What the running backward pass began with, and the gradients that it found, with their versions."""
+        self._late: Callable[[], None] | None = None
+        """Reports the latest step, on a lazy device."""
         self._has_activations = False
         self._staleness, self._modes = Staleness(), Modes()
         self._hooks.holds_output = scaled or GRADIENTS not in monitor.kinds
@@ -99,13 +100,14 @@ class TrainingWatcher(Watcher):
 
     def pass_begins(self) -> None:
         if not self._updating:
+            self._report_late()
             super().pass_begins()
             if self.model.training and self._hooks.trains_in_this_thread():
                 self._run.counter.has_reached(Phase.FORWARD)
 
     def pass_ends(self, outputs: list[Any], *, training: bool) -> None:
-        weights = self._trained.weights.values() if self._hooks.trains_in_this_thread() else None
-        self._passes.end_pass(outputs, weights)
+        tells = self._hooks.trains_in_this_thread() and not self._walk.engine.hides_gradients
+        self._passes.end_pass(outputs, self._trained.weights.values() if tells else None)
 
     def input(self, path: str, tensor: Any) -> None:
         if self._step and self._step.inspected and ACTIVATIONS in self.monitor.kinds:
@@ -128,7 +130,7 @@ class TrainingWatcher(Watcher):
 
     def unscaled(self, optimizer: Any) -> None:
         self._hooks.holds_output = True
-        self._note_gradients(After.UNSCALING, lambda: present(self._holdings.of(optimizer).weights))
+        self._note_gradients(After.UNSCALING, self._holdings.of(optimizer).weights)
 
     def before_update(self, outer: Any, inner: Any, scale: Any) -> None:
         self._updating = None
@@ -145,16 +147,23 @@ class TrainingWatcher(Watcher):
                 self._hooks.take_calls()
                 self._run.counter.end_update(self.updater, step.number)
                 self._staleness.after_update(self._trained.weights)
-            if step:
-                self.monitor.update_done(step, itself)
+            if step and not self._late:
+                self.monitor.update_done(step, self.read)
             for peer in self._run.all:
                 peer.plan()
         self._run.deliver_findings()
+
+    def _meet_engine(self) -> None:
+        super()._meet_engine()
+        engine = self._gradients.engine = self._walk.engine
+        self._removal.enter_context(engine.around_updates(self._optimizers.engine_update))
+        self._removal.enter_context(engine.before_clipping(self._before_clipping))
 
     def _was_given(self, optimizer: Any) -> bool:
         return any(each() is optimizer for each in self._given)
 
     def _report(self, outer: Any, inner: Any, scale: float | None) -> None:
+        self._report_late()
         monitor, counter, has_moved = self.monitor, self._run.counter, self._hooks.belong_to_this_thread()
         if step := self._joined_by(outer, self._holdings.of(outer)):
             if len(self._updates) >= _MOST_OPTIMIZERS:
@@ -176,41 +185,57 @@ class TrainingWatcher(Watcher):
         series = counter.series_of(self.updater, ids := holding.ids, [each.series for each in self._updates])
         self._updates.append(_Update(_weakly(outer), ids, series))
         self.updater.weights |= ids
-        gradients = present(holding.weights) if scale else {}
-        norms = self._gradients.norms(gradients if GRADIENTS in monitor.kinds else {}, scale or 1.0)
+        changing, gradients, read_norms, scale = self._gradients.take(
+            holding.weights, scale, snapshot=step.snapshot
+        )
         rate = outer.param_groups[0].get("lr") if scale else None
         activations, observations = None, self._description(inner, holding)
         if not step.repeats:
             self._trained, activations = holding, self._take_activations(calls)
-            observations += self._staleness.before_update(gradients)
+            observations += self._staleness.before_update(changing)
             # A loop may evaluate between its forward pass and its update.
-            if gradients and not (calls and calls[0].training and not self.model.training):
-                observations += self._modes.changes(tree, gradients)
+            if changing and not (calls and calls[0].training and not self.model.training):
+                observations += self._modes.changes(tree, changing)
+        updated, gathers = self.updater.has_updated, self._walk.engine.gathers
         report = StepReport(
             optimizer=series,
             rates=() if rate is None else (Rate(float(rate)),),
-            norms=norms.now,
-            unclipped_norms=norms.unclipped,
-            broken_start=norms.broken_start,
             skipped=scale is None,
-            broken_output=norms.now is None and any(map(_is_broken, output or ())),
-            second_look=functools.partial(second_look, tree, calls, inner, updated=self.updater.has_updated),
+            second_look=functools.partial(second_look, tree, calls, inner, updated=updated, gathers=gathers),
             evaluation_mode=bool(calls) and not calls[0].training,
             examples=examples_in(calls),
             observations=observations,
             sight=self._inspector.sight(calls) if step.inspected else None,
-            weights=itself,
-            changing=tuple(gradients),
+            weights=self.read,
+            changing=changing,
             gradients=gradients,
             gradient_scale=scale or 1.0,
             activations=activations,
         )
         self.forget_passes()
-        monitor.gradients_ready(step, report)
+
+        def tell(report: StepReport) -> None:
+            now, unclipped, broken_start = read_norms()
+            broken = now is None and any(map(_is_broken, output or ()))
+            found = replace(report, norms=now, unclipped_norms=unclipped, broken_start=broken_start)
+            monitor.gradients_ready(step, replace(found, broken_output=broken))
+
+        if step.snapshot or not any(map(_norms.is_lazy, self._hooks.devices)):
+            tell(report)
+        else:
+            self._late = functools.partial(
+                tell, replace(report, weights=None, second_look=None, gradients={})
+            )
         if activations is not None and ACTIVATIONS in monitor.kinds and not has_moved:
             self._has_activations |= bool(activations.outputs)
             if not self._has_activations and tree.layers:
                 monitor.notes.missing([ACTIVATIONS], _NO_PASS, tree.root or None, warn=False)
+
+    def _report_late(self) -> None:
+        late, self._late = self._late, None
+        if late and self._latest:
+            late()
+            self.monitor.update_done(self._latest, self.read)
 
     def _joined_by(self, optimizer: Any, holding: Holding) -> Step | None:
         """An optimizer shares the latest step with others that are still in use, and hold other weights."""
@@ -239,18 +264,19 @@ class TrainingWatcher(Watcher):
                 return
             self._hooks.during_backward(tensors is not None)
             if tensors is not None:
+                self._look_for_engine()
                 self._inspect_loss(tensors)
             if not self._hooks.trains_in_this_thread():
                 return
             self._staleness.around_backward(tensors)
-            gradients = present(self._hooks.parameters)
-            (starts, before), self._backward = self._backward, (None, {})
+            parameters = self._hooks.parameters
             if tensors is not None:
-                self._backward = tensors, {path: (x, _internals.version(x)) for path, x in gradients.items()}
-            elif any(not _is_same(x, *before.get(path, (None, 0))) for path, x in gradients.items()):
+                self._gradients.before_backward(tensors, parameters)
+            elif self._gradients.after_backward(
+                parameters, after_a_pass=self._hooks.calls[0].path is not None
+            ):
                 self._run.counter.has_reached(Phase.BACKWARD)
-                self._gradients.start_from(starts)
-                self._note_gradients(After.BACKWARD, lambda: gradients)
+                self._note_gradients(After.BACKWARD, parameters)
 
     def _inspect_loss(self, tensors: Any) -> None:
         if (step := self._step) and (step.inspected or step.snapshot):
@@ -258,16 +284,17 @@ class TrainingWatcher(Watcher):
                 on_device = step.snapshot or not self.updater.has_updated
                 self._inspector.before_backward(self.monitor.tree, tensors, on_device=on_device)
 
-    def _before_clipping(self, clipped: list[Any]) -> None:
+    def _before_clipping(self, clipped: list[Any] | None = None) -> None:
         if self._hooks.trains_in_this_thread():
-            ids, ours = set(map(id, clipped)), present(self._hooks.parameters)
-            self._note_gradients(After.PREPARING, lambda: {p: x for p, x in ours.items() if id(x) in ids})
+            self._note_gradients(After.PREPARING, self._hooks.parameters, clipped)
 
-    def _note_gradients(self, event: After, gradients: Callable[[], dict[str, Any]]) -> None:
+    def _note_gradients(
+        self, event: After, weights: Mapping[str, Any], only: list[Any] | None = None
+    ) -> None:
         if GRADIENTS in self.monitor.kinds and not self._updating:
             with self._guarded(), _internals.outside_modes():
-                if _internals.is_real_run() and (found := gradients()):
-                    self._gradients.note(event, found)
+                if _internals.is_real_run():
+                    self._gradients.note(event, weights, only)
 
     def _save(self, call: Function, *args: Any, **kwargs: Any) -> Any:
         if self._hooks.is_updating_thread() and self.updater.has_updated and not self._updating:
@@ -282,19 +309,16 @@ class TrainingWatcher(Watcher):
         return max(super()._last_step(), self._latest.number if self._latest else 0)
 
     def _end(self) -> StepReport | None:
-        gradients = present(self._trained.weights) if GRADIENTS in self.monitor.kinds else {}
-        if _sharding.any_sharded(gradients):
+        self._report_late()
+        if self._walk.engine.gathers or GRADIENTS not in self.monitor.kinds:
             return None
-        return StepReport(norms=self._gradients.norms(gradients, 1.0).now, gradients=gradients)
+        gradients = self._walk.engine.gradients(self._trained.weights)
+        return StepReport(norms=self._gradients.norms(gradients, 1.0)().now, gradients=gradients)
 
 
 def _weakly(optimizer: Any) -> Callable[[], Any]:
     """An optimizer that is thrown away must free its state."""
     return weakref.ref(optimizer) if type(optimizer).__weakrefoffset__ else lambda: optimizer
-
-
-def _is_same(gradient: Any, before: Any, version: int) -> bool:
-    return gradient is before and _internals.version(gradient) == version
 
 
 def _is_broken(output: Any) -> bool:

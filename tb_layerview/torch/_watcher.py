@@ -10,16 +10,17 @@ from typing import Any
 import torch
 
 from tb_layerview._core import scalar_roles
+from tb_layerview._core.grouping import grouped
 from tb_layerview._core.kinds import ACTIVATIONS, DATA, TABLE
 from tb_layerview._measuring.pooling import UNREADABLE
 from tb_layerview._session.budget import SNAPSHOTS
 from tb_layerview._session.steps import Steps
 from tb_layerview._training.activations import Activations
-from tb_layerview._training.model_tree import ModelTree
 from tb_layerview._training.step import Step, Upcoming
 from tb_layerview._training.step_counter import StepCounter
 from tb_layerview._training.step_monitor import StepMonitor
 from tb_layerview._training.step_report import StepReport
+from tb_layerview.torch._engines import Walker
 from tb_layerview.torch._held_calls import HeldCall
 from tb_layerview.torch._inspector import Inspector
 from tb_layerview.torch._module_hooks import ModuleHooks
@@ -45,14 +46,10 @@ class Watchers:
             watcher.remove()
 
 
-def itself(weight: Any) -> Any:
-    return weight
-
-
 class Watcher:
     """Of a model without an optimizer: it follows the run's step, and a step's first pass stands for it."""
 
-    def __init__(self, run: Watchers, monitor: StepMonitor, walk: Callable[[], ModelTree]) -> None:
+    def __init__(self, run: Watchers, monitor: StepMonitor, walk: Walker) -> None:
         self.monitor, self._run, self._walk = monitor, run, walk
         self._hooks = ModuleHooks(monitor, self)
         self._passes, self._inspector = Passes(), Inspector()
@@ -65,12 +62,16 @@ class Watcher:
     def model(self) -> Any:
         return self._hooks.root
 
+    def read(self, weight: Any) -> Any:
+        return self._walk.engine.read(weight)
+
     def start(self) -> None:
         self._run.all.append(self)
         if scripted := self._hooks.scripted():
             reason = "a TorchScript module takes no hooks."
             self.monitor.notes.missing(self.monitor.kinds & {ACTIVATIONS}, reason, scripted[0] or None)
         with self._guarded():
+            self._meet_engine()
             self._explain_gaps()
             self.plan()
 
@@ -80,17 +81,17 @@ class Watcher:
             self._run.all.remove(self)
             with self._removal, self._guarded():
                 self._walk_again()
-                self.monitor.close(self._last_step(), itself, self._end())
+                self.monitor.close(self._last_step(), self.read, self._end())
 
     def end_epoch(self, epoch: int, *, last: bool) -> None:
-        self.monitor.between_steps(self._run.steps.done, itself, epoch, last=last)
+        self.monitor.between_steps(self._run.steps.done, self.read, epoch, last=last)
 
     def plan(self, *, imminent: bool = False) -> None:
         now = self._run.steps.done
         if self._step is None or self._step.number != now + 1:
             if self._step is not None:
                 self._record_activations()
-                self.monitor.between_steps(now, itself)
+                self.monitor.between_steps(now, self.read)
             self._begin(now + 1)
         self._hooks.take_calls()
 
@@ -98,6 +99,7 @@ class Watcher:
         return self._run.are_heard()
 
     def pass_begins(self) -> None:
+        self._look_for_engine()
         self.plan(imminent=True)
         if self._step and self._step.snapshot and not self._hooks.are_current():
             self._walk_again()  # Before the pass, so that a layer that was swapped in has its hook.
@@ -113,6 +115,8 @@ class Watcher:
     def output(self, path: str, position: int, tensor: Any, mask: Any, name: str, *, training: bool) -> None:
         monitor, inspector = self.monitor, self._inspector
         activations = self._passes.current(monitor.tree, training=training)
+        if not self._walk.engine.has_first_batch:
+            return
         if ACTIVATIONS in monitor.kinds:
             then = inspector.functions.get(path, "")
             activations.add(path, position, tensor.detach(), mask, name, then=then)
@@ -124,13 +128,23 @@ class Watcher:
     def input(self, path: str, tensor: Any) -> None:
         """Only an optimizer's steps are inspected."""
 
+    def _look_for_engine(self) -> None:
+        if self._walk.finds_engine():
+            self._walk_again()
+            self._meet_engine()
+
+    def _meet_engine(self) -> None:
+        lacks = self._walk.engine.lacks
+        for reason, kinds in grouped(filter(self.monitor.kinds.__contains__, lacks), lacks.get).items():
+            self.monitor.notes.missing(kinds, str(reason), self.monitor.tree.root or None)
+
     def _explain_gaps(self) -> None:
         self._lacks_optimizer("watch was given no optimizer.", warn=False)
 
     def _begin(self, number: int, since: int | None = None, *, imminent: bool = False) -> None:
         expected = self._run.expected
         known = expected if expected and expected.number == number else Upcoming(number)
-        step = self.monitor.step_begins(known._replace(weights=itself, since=since, imminent=imminent))
+        step = self.monitor.step_begins(known._replace(weights=self.read, since=since, imminent=imminent))
         if step is not self._step:
             self.forget_passes()
         self._step, self._hooks.armed = step, step.outputs
@@ -151,7 +165,9 @@ class Watcher:
     def _take_activations(self, calls: list[HeldCall]) -> Activations | None:
         armed, self._hooks.armed = self._hooks.armed, False
         activations = self._passes.take(self.monitor.tree) if armed else None
-        if activations and DATA in self.monitor.kinds:
+        if activations:
+            activations.in_parts = self._walk.engine.splits_layers
+        if activations and DATA in self.monitor.kinds and self._walk.engine.has_first_batch:
             with self.monitor.guarded(SNAPSHOTS, UNREADABLE):
                 self._inspector.add_data(activations, calls)
         return activations

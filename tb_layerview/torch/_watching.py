@@ -11,16 +11,16 @@ import torch
 
 from tb_layerview._core import limits, paths
 from tb_layerview._core.errors import ArgumentTypeError, LayerViewError
-from tb_layerview._core.kinds import KINDS, TABLE, check_kinds
+from tb_layerview._core.kinds import GRADIENTS, KINDS, check_kinds
 from tb_layerview._core.paths import PathFilter
 from tb_layerview._recorder import active
 from tb_layerview._session.session import Session
 from tb_layerview._training.model_tree import ModelTree
 from tb_layerview._training.step_counter import counter_of
 from tb_layerview._training.step_monitor import monitor_for
-from tb_layerview.torch import _optimizer_hooks, _sharding
+from tb_layerview.torch import _optimizer_hooks
+from tb_layerview.torch._engines import Walker
 from tb_layerview.torch._gradients import Gradients
-from tb_layerview.torch._modules import Modules
 from tb_layerview.torch._training_watcher import TrainingWatcher
 from tb_layerview.torch._watcher import Watcher, Watchers
 
@@ -88,22 +88,20 @@ def attach(
 ) -> Watcher:
     """The model's path is the selection's root."""
     run, root = watchers_of(session), selection.root
-    module, wrappers = _sharding.unwrap(model)
-    if _sharding.is_flattened(module):
-        lost = sorted(kind for kind in kinds if TABLE[kind].of_weights)
-        session.notes.missing(lost, _sharding.FLATTENED, root or None)
-        kinds = kinds.difference(lost)
-    walk = functools.partial(ModelTree.of, module, Modules(), root, replace(selection, wrappers=wrappers))
+    walk = Walker(model, selection, alone=session.group is None)
     tree = walk()
     if taken := _paths_in_use(run, tree, optimizer):
         session.notes.add(_SAME_PATHS, root or None)
-        tree = (walk := functools.partial(walk, taken))()
+        walk.taken = taken
+        tree = walk()
     monitor = monitor_for(session, tree, kinds)
     if optimizer is None:
         watcher = Watcher(run, monitor, walk)
     else:
-        is_reduced = session.group is None or _sharding.reduces_in_backward(model)
-        gradients = Gradients(session.group, session.scalars.fetch_along, is_reduced=is_reduced)
+        missing = functools.partial(session.notes.missing, [GRADIENTS], path=root or None)
+        gradients = Gradients(
+            walk.engine, session.group, session.scalars.fetch_along, missing if GRADIENTS in kinds else None
+        )
         watcher = TrainingWatcher(run, monitor, walk, optimizer, gradients, scaled=scaled)
     watcher.start()
     return watcher

@@ -84,7 +84,7 @@ class LayerView(TrainerCallback, transformers.TrainerCallback):  # type: ignore[
             with run.guarded():
                 run.end_batch(state.global_step)
                 # Each batch's loss is already scaled to its share of the update.
-                parts, self._losses = [part.detach().float() for part in self._losses], []
+                parts, self._losses = self._losses, []
                 if parts:
                     run.log_loss(run.mean_over_workers(sum(parts[1:], parts[0])))
             control.should_training_stop |= self._decide_to_stop()
@@ -112,7 +112,10 @@ class LayerView(TrainerCallback, transformers.TrainerCallback):  # type: ignore[
         self._close()
 
     def _keep_loss(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._losses.append(loss := training_step(*args, **kwargs))
+        loss = training_step(*args, **kwargs)
+        if self._run:
+            with self._run.guarded():
+                self._losses.append(loss.detach().float().clone())  # A CUDA graph writes the next over it.
         return loss
 
     def _load_best(self, run: TrainerRun, trainer: Any) -> None:

@@ -1,0 +1,46 @@
+"""Finds what holds and updates a model's weights: PyTorch itself, FSDP or DeepSpeed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed as dist
+
+from tb_layerview._core.paths import PathFilter
+from tb_layerview._training.model_tree import ModelTree
+from tb_layerview.torch._engines import deepspeed, flat, mesh
+from tb_layerview.torch._engines.base import OF_WEIGHTS, Engine, unwrap
+
+_LOOKS = 4
+_TOO_EARLY = "the recorder was opened before the workers had joined. Open it after init_process_group."
+
+
+class Walker:
+    """Makes the tree of one model, anew on each call."""
+
+    def __init__(self, model: Any, selection: PathFilter, *, alone: bool) -> None:
+        """The model's path is the selection's root. A run that is `alone` knows of no other worker."""
+        self._given, self._alone, self._looks = model, alone, 0
+        self.module, wrappers = unwrap(model)
+        self._selection = replace(selection, wrappers=wrappers)
+        self.taken: Iterable[str] = ()
+        self.engine = Engine(model)
+        self.finds_engine()
+
+    def __call__(self) -> ModelTree:
+        return ModelTree.of(self.module, self.engine, self._selection.root, self._selection, self.taken)
+
+    def finds_engine(self) -> bool:
+        """A model may be handed to its engine after `watch`, so this is asked on its first passes too."""
+        self._looks += 1
+        if self._looks > _LOOKS or type(self.engine) is not Engine:
+            return False
+        if not (dist.is_available() and dist.is_initialized()):
+            return False
+        found = deepspeed.find(self._given) or flat.find(self._given) or mesh.find(self._given)
+        if found and self._alone and dist.get_world_size() > 1:
+            found.give_up(OF_WEIGHTS, _TOO_EARLY)
+        self.engine = found or self.engine
+        return found is not None
