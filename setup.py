@@ -27,7 +27,9 @@ EXTRAS = {
 EXTRAS["dev"] = sorted(
     {requirement for requirements in EXTRAS.values() for requirement in requirements}
     | {
+        "bitsandbytes",
         "build",
+        "deepspeed",
         "equinox",
         "flax",
         "flask",
@@ -45,6 +47,7 @@ EXTRAS["dev"] = sorted(
         "pytest-timeout",
         "ruff",
         "sentence-transformers",
+        "torchao",
         "types-cachetools",
         "types-tabulate",
     }

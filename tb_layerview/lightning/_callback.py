@@ -13,6 +13,7 @@ from tb_layerview._events.storage import locate
 from tb_layerview.lightning import _internals
 from tb_layerview.lightning._logged import Logged
 from tb_layerview.torch._nested import all_tensors
+from tb_layerview.torch._optimizer_hooks import chain_of
 from tb_layerview.torch._trainer_callback import Recorded, TrainerCallback
 from tb_layerview.torch._trainer_run import TrainerRun
 
@@ -118,7 +119,7 @@ class LayerView(TrainerCallback, *_internals.callback_classes()):  # type: ignor
 def _settings(trainer: Any, module: Any) -> dict[str, Any]:
     """The hyperparameters win over what is found on the trainer."""
     found = {name: value for name in _TRAINER_SETTINGS if (value := getattr(trainer, name)) is not None}
-    for optimizer in trainer.optimizers[:1]:
+    for optimizer in (chain_of(each)[0] for each in trainer.optimizers[:1]):
         found |= {"optimizer": type(optimizer).__name__, "learning_rate": optimizer.defaults.get("lr")}
     return {
         "model": type(module).__name__,

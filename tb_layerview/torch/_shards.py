@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -21,14 +22,13 @@ def are_spread(gradients: Mapping[str, Any]) -> bool:
 
 
 def counted_here(gradients: Mapping[str, Any], *, first: bool) -> list[Any]:
-    """This worker's part of each. Among sharded ones, one that all workers have is the `first` one's."""
-    if all(type(x) is torch.Tensor for x in gradients.values()):
+    """This worker's part of each. One that all workers have is the `first` one's."""
+    if first and all(type(x) is torch.Tensor for x in gradients.values()):
         return list(gradients.values())
-    whole, found = first or not are_spread(gradients), []
+    found, zero = [], functools.cache(lambda dtype, device: torch.zeros(1, dtype=dtype, device=device))
     for x in gradients.values():
         own = adapter_of(x).shards(x)[0].values if is_spread(x) else ADAPTER.native(x)
-        counts = own.numel() and (whole or is_spread(x))
-        found.append(own if counts else torch.zeros(1, dtype=own.dtype, device=own.device))
+        found.append(own if own.numel() and (first or is_spread(x)) else zero(own.dtype, own.device))
     return found
 
 

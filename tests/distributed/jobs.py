@@ -15,6 +15,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def torch_job(size, **more):
+    """The environment of each of its workers."""
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), **more}
+    job |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"], str(size))
+    job["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    return [{**job, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
+
+
 def launch(script, directory, environments):
     """Runs a module of this package once for each environment, all at once; returns their outputs."""
     command = [sys.executable, "-m", f"{__package__}.{script}", str(directory)]

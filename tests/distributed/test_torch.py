@@ -1,13 +1,12 @@
 """`watch` under DistributedDataParallel and fully_shard, with two processes over gloo."""
 
 import json
-import sys
 
 import numpy as np
 import pytest
 
 import tb_layerview as lv
-from tests.distributed.jobs import assert_same_scalar, assert_same_tensors, free_port, launch
+from tests.distributed.jobs import assert_same_scalar, assert_same_tensors, launch, torch_job
 
 pytestmark = pytest.mark.slow
 
@@ -15,9 +14,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def logdir(tmp_path_factory):
     logdir = tmp_path_factory.mktemp("torch")
-    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    job["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    launch("torch_worker", logdir, [{**job, "RANK": str(rank)} for rank in range(2)])
+    launch("torch_worker", logdir, torch_job(2))
     return logdir
 
 
@@ -47,7 +44,7 @@ def test_a_job_is_one_run_that_matches_one_process_on_the_same_global_batch(runs
 @pytest.mark.parametrize("case", ["ddp", "fsdp"])
 def test_what_is_from_one_worker_only_is_labelled(runs, case):
     (note,) = runs[case].notes
-    assert "activations and the values that a batch logs are the first worker's alone" in note.reason
+    assert "activations and the values that a batch logs are those of the first worker's batch" in note.reason
     assert set(runs[case].histograms("1", kind="activations").count) == {4 * 45}
 
 
@@ -69,6 +66,18 @@ def test_workers_that_do_not_average_their_gradients_are_named(runs, case, diffe
     assert ("replicas-differ" in [finding.rule for finding in lv.diagnose(runs[case])]) == differ
 
 
+def test_a_recorder_that_is_older_than_the_job_shows_no_shard_as_the_whole(runs, said):
+    (warning,) = said[0]["early"]
+    assert "after init_process_group" in warning
+    assert (runs["early 0"].histogram_paths(), runs["early 0"].scalar_names()) == ([], ["learning_rate"])
+
+
+def test_the_stages_of_a_pipeline_are_said_to_be_the_first_workers_part(runs, said):
+    assert said[0]["stages"] == said[1]["stages"] == []
+    assert any("stages of a pipeline" in note.reason for note in runs["stages"].notes)
+    assert runs["stages"].histogram_paths() == runs["alone"].histogram_paths()
+
+
 def test_all_workers_stop_on_the_same_step(said):
     assert said[0]["stopped at"] == said[1]["stopped at"] == 5
 
@@ -85,9 +94,3 @@ def test_shards_that_nobody_sends_are_left_out_and_training_goes_on(runs, said):
     assert "worker 1 did not answer" in warning
     assert (run.histogram_paths(), len(run.scalars("loss"))) == ([], 12)
     assert "gradient_norm" not in run.scalar_names()
-
-
-def test_flattened_parameters_are_refused_rather_than_shown_as_one_shard(runs, said):
-    (warning,) = said[0]["flattened"]
-    assert "fully_shard" in warning
-    assert runs["flattened"].histogram_paths() == []

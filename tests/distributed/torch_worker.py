@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import tb_layerview as lv
@@ -89,7 +89,11 @@ def main():
 
     if RANK == 0:
         train("alone", network(), "1 step", alone=True)
-    dist.init_process_group("gloo")
+    with case("early"), lv.Recorder(ROOT / f"early {RANK}", "1 step"):
+        dist.init_process_group("gloo")
+        lv.torch.watch(model := sharded(SIZE), optimizer := torch.optim.SGD(model.parameters(), 0.05))
+        model(torch.ones(60)).sum().backward()
+        optimizer.step()
     DTensor.full_tensor = never
     # By its own clock and budget, each worker would choose other steps.
     uneven = {"overhead": 1e-6 if RANK else 1}
@@ -99,8 +103,9 @@ def main():
         said["fsdp due"] = train(name, sharded(SIZE), f"{1000 if RANK else 1e-3} seconds")
     with case("copies") as name:
         train(name, sharded(SIZE, 1), "4 steps")
-    with case("flattened") as name:
-        train(name, FullyShardedDataParallel(network(), device_id=torch.device("cpu"), use_orig_params=True))
+    with case("stages") as name:
+        mesh = init_device_mesh("cpu", (SIZE, 1), mesh_dim_names=("stages", "shards"))["shards"]
+        train(name, fully_shard(nn.Linear(60, 1) if RANK else network(), mesh=mesh), "4 steps")
     with case("resumed") as name:
         train(name, sharded(SIZE), "4 steps")
         # Only the first worker sees the log, as on a cluster with no shared disk.

@@ -5,14 +5,22 @@ import threading
 
 import pytest
 import torch
+import torch._lazy.metrics
 from torch import nn
 
 import tb_layerview as lv
 from tb_layerview._measuring.torch_adapter import TorchAdapter
+from tb_layerview.torch import _norms
 from tests.lazy_device import Count, lazy_device
 from tests.torch.loops import loss_of, mlp, sgd, train
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def as_a_gpu(monkeypatch):
+    """Which runs each operator as it comes, so that nothing is put off for it."""
+    monkeypatch.setattr(_norms, "is_lazy", lambda device: False)
 
 
 def counts_of(depth, log_dir=None):
@@ -35,7 +43,7 @@ def counts_of(depth, log_dir=None):
     return counts
 
 
-def test_operators_and_waits_do_not_grow_with_the_model(tmp_path):
+def test_operators_and_waits_do_not_grow_with_the_model(tmp_path, as_a_gpu):
     added = []
     for depth in (2, 8):
         plain, watched = counts_of(depth), counts_of(depth, tmp_path / str(depth))
@@ -45,6 +53,38 @@ def test_operators_and_waits_do_not_grow_with_the_model(tmp_path):
         run = lv.read_run(tmp_path / str(depth))
         assert len(run.scalars("loss")) == len(run.scalars("unclipped_gradient_norm")) == 5
     assert 0 < added[0] == added[1] <= 16
+
+
+def test_a_lazy_device_runs_a_plain_step_once_and_is_read_afterwards(tmp_path):
+    def run(device, log_dir):
+        torch.manual_seed(0)
+        model, x = (
+            nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 2)).to(device),
+            torch.ones(4, 6).to(device),
+        )
+        optimizer, graphs = sgd(model), []
+        with lv.Recorder(log_dir, "100 steps") as rec:
+            lv.torch.watch(model, optimizer)
+            for _ in range(7):
+                torch._lazy.metrics.reset()
+                optimizer.zero_grad()
+                (loss := model(x).square().mean()).backward()
+                optimizer.step()
+                rec.log_scalars({"loss": loss})
+                torch._lazy.mark_step()
+                graphs.append(
+                    sum(
+                        torch._lazy.metrics.counter_value(n) or 0
+                        for n in ("CachedCompile", "UncachedCompile")
+                    )
+                )
+        return graphs, lv.read_run(log_dir)
+
+    (graphs, lazy), (_, eager) = run(lazy_device(), tmp_path / "lazy"), run("cpu", tmp_path / "eager")
+    assert graphs[2:] == [1] * 5
+    for name in ("loss", "gradient_norm"):
+        assert lazy.scalars(name).steps.tolist() == list(range(1, 8))
+        assert lazy.scalars(name).values == pytest.approx(eager.scalars(name).values, 1e-4)
 
 
 def test_no_other_thread_reads_from_the_device(tmp_path, monkeypatch):

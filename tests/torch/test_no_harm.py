@@ -180,7 +180,7 @@ class Uninitialized(Lookahead):
 
 
 class Foreign:
-    """Like DeepSpeed's, it is no Optimizer at all."""
+    """It is no Optimizer at all."""
 
     def __init__(self, optimizer):
         self.optimizer, self.zero_grad = optimizer, optimizer.zero_grad

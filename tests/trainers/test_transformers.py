@@ -181,10 +181,8 @@ def test_an_error_in_training_loses_nothing_and_leaves_no_hook(tmp_path):
     assert not any(module._forward_hooks for module in trainer.model.modules())
 
 
-def test_an_engine_that_updates_by_itself_gives_one_warning_and_the_rest_is_recorded(tmp_path):
-    class Engine(transformers.Trainer):
-        """As with DeepSpeed, the update is part of the backward pass and the optimizer's step is empty."""
-
+def test_a_trainer_that_updates_by_hand_gives_one_warning_and_the_rest_is_recorded(tmp_path):
+    class ByHand(transformers.Trainer):
         def training_step(self, model, *rest):
             loss = super().training_step(model, *rest)
             for weight in model.parameters():
@@ -193,7 +191,7 @@ def test_an_engine_that_updates_by_itself_gives_one_warning_and_the_rest_is_reco
             return loss
 
     trainer = hugging_face(
-        tmp_path, tiny_bert(), [LayerView(tmp_path / "run", histogram_freq="5 steps")], cls=Engine
+        tmp_path, tiny_bert(), [LayerView(tmp_path / "run", histogram_freq="5 steps")], cls=ByHand
     )
     with pytest.warns(
         lv.LayerViewWarning, match="[Gg]radients.*updates.*does not call its optimizer"
@@ -301,3 +299,18 @@ def test_the_log_is_whole_at_a_checkpoint_and_a_resumed_epoch_has_the_mean_of_al
     run = lv.read_run(tmp_path / "run")
     means = run.scalars("loss").values.reshape(2, 5).mean(1)
     assert points(run, "loss", view="epoch") == pytest.approx({5: means[0], 10: means[1]})
+
+
+def test_a_loss_whose_memory_the_next_batch_uses_again_is_kept(tmp_path):
+    """As the replay of a CUDA graph does."""
+
+    class Replaying(transformers.Trainer):
+        output = torch.zeros(())
+
+        def training_step(self, *arguments):
+            return self.output.copy_(super().training_step(*arguments))
+
+    callbacks = [LayerView(tmp_path / "run")]
+    trainer = hugging_face(tmp_path, tiny_bert(), callbacks, cls=Replaying, gradient_accumulation_steps=2)
+    trainer.train()
+    assert points(lv.read_run(tmp_path / "run"), "loss") == pytest.approx(logged(trainer, "loss"), abs=1e-6)

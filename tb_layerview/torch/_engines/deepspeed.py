@@ -48,6 +48,7 @@ class DeepSpeed(Engine):
             filter(None, (getattr(self._optimizer, name, None) for name in names)), []
         )
         self._trained = {id(weight): weight for group in groups for weight in group}
+        """By an optimizer of DeepSpeed's. In float32 without ZeRO there is none around the user's."""
         self._masters = {} if engine.zero_optimization() else _masters(self._optimizer, groups)
         if engine.pipeline_parallelism or engine.has_moe_layers or engine.mp_world_size > 1:
             self.give_up(OF_WEIGHTS, _MODEL_PARALLEL)
@@ -65,7 +66,9 @@ class DeepSpeed(Engine):
         ours = optimizer is self._optimizer or optimizer is self._engine.basic_optimizer
         return list(self._trained.values()) if ours and self._trained else super().held(optimizer)
 
-    def pending(self) -> Pending:
+    def pending(self) -> Pending | None:
+        if not self._updating:
+            return None
         skips = self._engine.fp16_enabled() or bool(self._scaler())
         return Pending(self._engine.gradient_clipping(), skips, self.gradients(self._others))
 
@@ -80,11 +83,22 @@ class DeepSpeed(Engine):
             finally:
                 self._updating = False
 
-        return patches.around_method(self._engine, "_take_model_step", update)
+        # Fabric calls this past the engine.
+        return (
+            patches.around_method(self._optimizer, "step", update)
+            if self._trained
+            else contextlib.nullcontext()
+        )
+
+    def before_clipping(self, listener: Function) -> contextlib.AbstractContextManager[None]:
+        def clip(call: Function) -> Any:
+            listener()
+            return call()
+
+        return patches.around_method(self._engine, "clip_fp32_gradients", clip)
 
     def _scaler(self) -> Any:
-        own = getattr(self._optimizer, "torch_autocast_gradscaler", None)
-        return own or getattr(self._engine, "torch_autocast_z0_gradscaler", None)
+        return getattr(self._optimizer, "torch_autocast_gradscaler", None)
 
     def _value(self, weight: Any) -> Any:
         trained = id(weight) in self._trained
@@ -97,7 +111,7 @@ class DeepSpeed(Engine):
         return self._masters.get(id(weight), weight)
 
     def _gradient(self, weight: Any) -> Any:
-        if not self._updating or not weight.requires_grad:
+        if (self._trained and not self._updating) or not weight.requires_grad:
             return None
         if id(weight) in self._trained and hasattr(weight, "ds_tensor"):
             return self._partition(weight, self._library.utils.safe_get_local_grad(weight))

@@ -1,0 +1,63 @@
+"""One worker of a job that trains under every engine, each into a directory of the case's name."""
+
+import contextlib
+import json
+import sys
+import warnings
+from pathlib import Path
+
+import torch.distributed as dist
+
+import tb_layerview as lv
+from tests.distributed import engine_jobs as jobs
+from tests.distributed import trainer_jobs
+
+ROOT, SAID = Path(sys.argv[1]), {}
+
+
+@contextlib.contextmanager
+def case(name):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", lv.LayerViewWarning)
+        yield ROOT / name
+    SAID[name] = [str(each.message) for each in caught if each.category is lv.LayerViewWarning]
+
+
+def train(name, job, options):
+    with case(name) as log_dir, lv.Recorder(log_dir, trainer_jobs.EVERY) as recorder:
+        for loss in job(lv.torch.watch, **options):
+            recorder.log_scalars({"loss": loss})
+
+
+def stop(name, job, options):
+    """A weight turns NaN in the third update."""
+
+    def watch(model, optimizer):
+        lv.torch.watch(model, optimizer)
+        groups.extend(optimizer.param_groups)
+
+    groups = []
+    with case(name) as log_dir, lv.Recorder(log_dir, stop_on="error") as recorder:
+        for step, loss in enumerate(job(watch, **options), 1):
+            recorder.log_scalars({"loss": loss})
+            groups[0]["lr"] = float("nan") if step == 2 else jobs.RATE
+            if recorder.should_stop:
+                break
+    SAID[name].append(step)
+
+
+if jobs.RANK == 0:
+    train("alone", jobs.alone, {})
+dist.init_process_group("gloo")
+trainer_jobs.keep_fsdp_on_the_cpu()
+for name, (job, options) in (
+    jobs.EXACT | jobs.SPLIT | jobs.NARROW | jobs.OTHERS | trainer_jobs.LOOPS
+).items():
+    train(name, job, options)
+for name in ("ZeRO-3", "FSDP1", "sequence parallel"):
+    stop(f"stopped {name}", *(jobs.EXACT | jobs.SPLIT)[name])
+for name, (job, engine) in trainer_jobs.TRAINERS.items():
+    with case(name) as log_dir:
+        job(log_dir, engine)
+(ROOT / f"said-{jobs.RANK}.json").write_text(json.dumps(SAID))
+dist.destroy_process_group()

@@ -1,0 +1,119 @@
+"""DeepSpeed, FSDP and tensor parallelism on two processes, against one process on the same global batches."""
+
+import json
+
+import numpy as np
+import pytest
+
+import tb_layerview as lv
+from tests.distributed import engine_jobs as jobs
+from tests.distributed import trainer_jobs
+from tests.distributed.jobs import assert_same_scalar, assert_same_tensors, launch, torch_job
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+OF_DATA = [*jobs.EXACT, *trainer_jobs.LOOPS, *trainer_jobs.TRAINERS]
+NORMS = ("gradient_norm", "unclipped_gradient_norm")
+
+
+@pytest.fixture(scope="module")
+def logdir(tmp_path_factory):
+    logdir = tmp_path_factory.mktemp("engines")
+    launch("engines_worker", logdir, torch_job(2, DS_ACCELERATOR="cpu"))
+    return logdir
+
+
+@pytest.fixture(scope="module")
+def runs(logdir):
+    return lv.read_runs(logdir)
+
+
+@pytest.fixture(scope="module")
+def said(logdir):
+    """Each worker's warnings."""
+    return [json.loads((logdir / f"said-{rank}.json").read_text()) for rank in range(2)]
+
+
+def outline(run):
+    return [(layer.path, layer.params) for layer in run.layers]
+
+
+@pytest.mark.parametrize("case", [*OF_DATA, *jobs.SPLIT])
+def test_an_engine_records_what_one_process_does(runs, said, case):
+    run, alone = runs[case], runs["alone"]
+    assert said[0][case] == said[1][case] == lv.diagnose(run) == []
+    assert len(run.notes) == 1
+    assert outline(run) == outline(alone)
+    assert run.histograms("block/0/weight").steps.tolist() == [0, 2, 4, 6]
+    assert run.histograms("block/0/weight", kind="updates").steps.tolist() == [2, 4, 6]
+    assert_same_tensors(run, alone)
+    for name in (*NORMS, "learning_rate"):
+        assert_same_scalar(run, alone, name)
+    np.testing.assert_allclose(run.statistic("drift").values, alone.statistic("drift").values, 1e-3)
+
+
+def test_the_task_is_one_that_gets_clipped(runs):
+    now, before = (runs["alone"].scalars(name).values for name in NORMS)
+    assert now == pytest.approx(jobs.LIMIT, 1e-4)
+    assert (before > 1.5 * now).all()
+
+
+@pytest.mark.parametrize("case", OF_DATA)
+def test_activations_and_data_are_of_all_the_first_workers_batches_in_a_step(runs, case):
+    for kind in ("activations", "data"):
+        assert runs[case].histogram_paths(kind=kind) == runs["alone"].histogram_paths(kind=kind)
+    for path, kind in (("block/1", "activations"), ("inputs/input_ids", "data")):
+        found, whole = (runs[each].histograms(path, kind=kind) for each in (case, "alone"))
+        assert (2 * found.count).tolist() == whole.count.tolist()
+
+
+@pytest.mark.parametrize("case", jobs.SPLIT)
+def test_workers_that_split_a_layer_give_its_whole_output(runs, case):
+    assert_same_tensors(runs[case], runs["alone"], ["activations", "data"])
+    dead = [runs[each].statistic("dead", "block/1").values for each in (case, "alone")]
+    np.testing.assert_allclose(*dead)
+
+
+@pytest.mark.parametrize("case", jobs.NARROW)
+def test_mixed_precision_shows_the_float32_weights_and_unscaled_gradients(runs, said, case):
+    run, alone = runs[case], runs["alone"]
+    assert said[0][case] == lv.diagnose(run) == []
+    for name in NORMS:
+        np.testing.assert_allclose(run.scalars(name).values, alone.scalars(name).values, 0.05)
+    for kind in ("weights", "gradients", "updates"):
+        found, expected = (each.histograms("norm/weight", kind=kind) for each in (run, alone))
+        # In 16 bits, updates this small would be rounded away from weights of 1.
+        np.testing.assert_allclose(found.l2, expected.l2, 0.05)
+        assert found.count.tolist() == expected.count.tolist()
+
+
+def test_updates_that_deepspeed_skips_for_its_loss_scale_are_no_error(runs, said):
+    run = runs["overflow"]
+    norms = run.scalars("unclipped_gradient_norm")
+    assert said[0]["overflow"] == lv.diagnose(run) == []
+    assert 2 < norms.steps[0] <= jobs.STEPS == norms.steps[-1]
+    assert np.isfinite(norms.values).all()
+    assert run.histograms("norm/weight", kind="gradients").steps[0] >= norms.steps[0]
+
+
+def test_a_part_of_an_engines_model_is_clipped_by_the_norm_of_the_whole(runs):
+    found, expected = runs["a part"], runs["alone"]
+    np.testing.assert_allclose(
+        found.histograms("0/weight", kind="gradients").l2,
+        expected.histograms("block/0/weight", kind="gradients").l2,
+        1e-3,
+    )
+
+
+def test_weights_that_differ_between_workers_are_absent_with_one_warning(runs, said):
+    run, (warning,) = runs["experts"], said[0]["experts"]
+    assert "expert parallelism" in warning
+    assert run.histogram_paths() == run.histogram_paths(kind="gradients") == []
+    assert "gradient_norm" not in run.scalar_names()
+    assert run.histograms("norm", kind="activations").steps.tolist() == [2, 4, 6]
+    assert run.scalars("learning_rate").steps.tolist() == list(range(1, 7))
+
+
+@pytest.mark.parametrize("case", ["ZeRO-3", "FSDP1", "sequence parallel"])
+def test_a_nan_is_found_live_and_stops_both_workers(runs, said, case):
+    assert said[0][f"stopped {case}"] == said[1][f"stopped {case}"] == [4]
+    assert lv.diagnose(runs[f"stopped {case}"])[0].rule == "non-finite"

@@ -1,0 +1,208 @@
+"""The task of `engine_jobs` under Accelerate, Fabric and both trainers.
+
+They keep their engines from a CPU, which the engines themselves do not mind, so those checks are passed by.
+"""
+
+import contextlib
+import os
+from unittest import mock
+
+import accelerate
+import lightning
+import torch
+import transformers
+from lightning.fabric import strategies as of_fabric
+from lightning.pytorch import strategies
+
+import tb_layerview.lightning
+import tb_layerview.transformers
+from tests.contract.with_lightning import QUIET
+from tests.distributed import engine_jobs as jobs
+from tests.distributed.engine_jobs import BATCHES, LIMIT, SIZE, STEPS
+
+EVERY = "2 steps"
+
+
+def keep_fsdp_on_the_cpu():
+    cls = torch.distributed.fsdp.FullyShardedDataParallel
+    init = cls.__init__
+    cls.__init__ = lambda *args, **kwargs: init(*args, **kwargs | {"device_id": jobs.CPU})
+
+
+@contextlib.contextmanager
+def fresh_accelerate(engine):
+    jobs.deepspeed_library()
+    with mock.patch.dict(os.environ):
+        accelerate.state.AcceleratorState._reset_state(True)
+        accelerate.state.GradientState._reset_state()
+        if not isinstance(engine, int):
+            accelerate.PartialState(cpu=True).distributed_type = accelerate.DistributedType.MULTI_GPU
+        yield
+
+
+def with_accelerate(watch, engine):
+    with fresh_accelerate(engine):
+        if isinstance(engine, int):
+            plugins = {"deepspeed_plugin": accelerate.DeepSpeedPlugin(hf_ds_config=jobs.zero_config(engine))}
+        else:
+            settings = {"fsdp_version": int(engine[-1]), "auto_wrap_policy": "transformer_based_wrap"}
+            plugin = accelerate.FullyShardedDataParallelPlugin(
+                **settings,
+                transformer_cls_names_to_wrap=["Sequential"],
+                use_orig_params=engine == "FSDP1" or None,
+            )
+            plugins = {"fsdp_plugin": plugin}
+        accelerator = accelerate.Accelerator(**plugins, gradient_accumulation_steps=BATCHES)
+        model, optimizer = accelerator.prepare(model := jobs.Network(), jobs.sgd(model))
+        watch(model, optimizer)
+        for batch, ends in jobs.batches():
+            with accelerator.accumulate(model):
+                accelerator.backward(loss := model(**batch)["loss"])
+                if ends:
+                    accelerator.clip_grad_norm_(model.parameters(), LIMIT)
+                optimizer.step()
+                optimizer.zero_grad()
+            if ends:
+                yield loss
+
+
+def strategy_of(module, engine):
+    if engine == "FSDP2":
+        return module.ModelParallelStrategy(
+            *([shard] * (module is of_fabric)), data_parallel_size=SIZE, tensor_parallel_size=1
+        )
+    if engine == "FSDP1":
+
+        class Flat(module.FSDPStrategy):
+            def barrier(self, *names):
+                torch.distributed.barrier()
+
+        return Flat(auto_wrap_policy={torch.nn.Sequential})
+    jobs.deepspeed_library()
+
+    class OnCpu(module.DeepSpeedStrategy):
+        root_device = torch.device("cpu", 0)
+        setup_environment = module.DDPStrategy.setup_environment
+
+        def _setup_distributed(self):
+            self._set_world_ranks() if module is of_fabric else self.set_world_ranks()
+            jobs.deepspeed_library().init_distributed("gloo")
+
+        setup_distributed = _setup_distributed
+
+    config = jobs.zero_config(engine)
+    del config["gradient_accumulation_steps"]
+    return OnCpu(config=config)
+
+
+def shard(model, mesh):
+    return torch.distributed.fsdp.fully_shard(model, mesh=mesh["data_parallel"])
+
+
+def with_fabric(watch, engine):
+    fabric = lightning.Fabric(accelerator="cpu", devices=SIZE, strategy=strategy_of(of_fabric, engine))
+    fabric.launch()
+    if isinstance(engine, int):
+        model, optimizer = fabric.setup(model := jobs.Network(), jobs.sgd(model))
+    else:
+        model = fabric.setup_module(jobs.Network())
+        optimizer = fabric.setup_optimizers(jobs.sgd(model))
+    watch(model, optimizer)
+    for batch, ends in jobs.batches():
+        fabric.backward(loss := model(**batch)["loss"] / BATCHES)
+        if ends and not isinstance(engine, int):
+            fabric.clip_gradients(model, optimizer, max_norm=LIMIT)
+        if ends:
+            optimizer.step()
+            optimizer.zero_grad()
+            yield loss
+
+
+def own_batches():
+    return torch.utils.data.DataLoader([batch for batch, _ in jobs.batches()], None)
+
+
+class Module(jobs.Network, lightning.LightningModule):
+    def configure_model(self):
+        if isinstance(self.trainer.strategy, strategies.ModelParallelStrategy):
+            shard(self, self.device_mesh)
+
+    def training_step(self, batch):
+        # Lightning divides it by the number of batches in a step, and DeepSpeed does so again.
+        return self(**batch)["loss"] * (
+            BATCHES if isinstance(self.trainer.strategy, strategies.DeepSpeedStrategy) else 1
+        )
+
+    def configure_gradient_clipping(self, optimizer, *limits, **more):
+        if isinstance(self.trainer.strategy, strategies.FSDPStrategy):
+            self.trainer.model.clip_grad_norm_(LIMIT)
+        elif isinstance(self.trainer.strategy, strategies.ModelParallelStrategy):
+            torch.nn.utils.clip_grad_norm_(self.parameters(), LIMIT)
+
+    def configure_optimizers(self):
+        return jobs.sgd(self)
+
+
+def with_lightning(log_dir, engine):
+    trainer = lightning.Trainer(
+        default_root_dir=log_dir.parent / "output",
+        callbacks=[tb_layerview.lightning.LayerView(log_dir, histogram_freq=EVERY)],
+        strategy=strategy_of(strategies, engine),
+        accumulate_grad_batches=BATCHES,
+        use_distributed_sampler=False,
+        **{**QUIET, "accelerator": "cpu", "devices": SIZE, "max_epochs": 1, "logger": False},
+    )
+    trainer.fit(Module(), own_batches())
+
+
+class Trainer(transformers.Trainer):
+    def get_train_dataloader(self):
+        return own_batches()
+
+    def create_optimizer(self, model=None):
+        self.optimizer = jobs.sgd(self.model)
+        return self.optimizer
+
+
+def with_transformers(log_dir, engine):
+    with fresh_accelerate(engine):
+        model = jobs.Network()
+        wrapping = {"version": int(str(engine)[-1]), "transformer_layer_cls_to_wrap": "Sequential"}
+        wrapping |= {"sync_module_states": False, "use_orig_params": True}
+        flat = {"fsdp": True, "fsdp_config": wrapping, "use_cpu": True, "ddp_backend": "gloo"}
+        settings = {"deepspeed": jobs.zero_config(engine)} if isinstance(engine, int) else flat
+        arguments = transformers.TrainingArguments(
+            str(log_dir.parent / "output"),
+            per_device_train_batch_size=4 // SIZE,
+            gradient_accumulation_steps=BATCHES,
+            max_steps=STEPS,
+            max_grad_norm=LIMIT,
+            lr_scheduler_type="constant",
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+            **settings,
+        )
+        if not isinstance(engine, int):
+            arguments.distributed_state.distributed_type = accelerate.DistributedType.MULTI_GPU
+        callbacks = [tb_layerview.transformers.LayerView(log_dir, histogram_freq=EVERY)]
+        Trainer(model, arguments, train_dataset=jobs.rows(), callbacks=callbacks).train()
+
+
+LOOPS = {
+    "Accelerate, ZeRO-2": (with_accelerate, {"engine": 2}),
+    "Accelerate, FSDP1": (with_accelerate, {"engine": "FSDP1"}),
+    "Accelerate, FSDP2": (with_accelerate, {"engine": "FSDP2"}),
+    "Fabric, ZeRO-3": (with_fabric, {"engine": 3}),
+    "Fabric, FSDP1": (with_fabric, {"engine": "FSDP1"}),
+    "Fabric, FSDP2": (with_fabric, {"engine": "FSDP2"}),
+}
+TRAINERS = {
+    "Lightning, ZeRO-2": (with_lightning, 2),
+    "Lightning, FSDP1": (with_lightning, "FSDP1"),
+    "Lightning, FSDP2": (with_lightning, "FSDP2"),
+    "Trainer, ZeRO-1": (with_transformers, 1),
+    "Trainer, ZeRO-3": (with_transformers, 3),
+    "Trainer, FSDP1": (with_transformers, "FSDP1"),
+    "Trainer, FSDP2": (with_transformers, "FSDP2"),
+}
