@@ -5,7 +5,6 @@ import threading
 
 import pytest
 import torch
-import torch._lazy.metrics
 from torch import nn
 
 import tb_layerview as lv
@@ -56,32 +55,30 @@ def test_operators_and_waits_do_not_grow_with_the_model(tmp_path, as_a_gpu):
 
 
 def test_a_lazy_device_runs_a_plain_step_once_and_is_read_afterwards(tmp_path):
-    def run(device, log_dir):
+    def products(device, log_dir=None):
+        """Of the last of seven steps."""
         torch.manual_seed(0)
-        model, x = (
-            nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 2)).to(device),
-            torch.ones(4, 6).to(device),
-        )
-        optimizer, graphs = sgd(model), []
-        with lv.Recorder(log_dir, "100 steps") as rec:
-            lv.torch.watch(model, optimizer)
+        model = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 2)).to(device)
+        optimizer, x = sgd(model), torch.ones(4, 6).to(device)
+        with lv.Recorder(log_dir, "100 steps") if log_dir else contextlib.nullcontext():
+            if log_dir:
+                lv.torch.watch(model, optimizer)
             for _ in range(7):
-                torch._lazy.metrics.reset()
-                optimizer.zero_grad()
-                (loss := model(x).square().mean()).backward()
-                optimizer.step()
-                rec.log_scalars({"loss": loss})
-                torch._lazy.mark_step()
-                graphs.append(
-                    sum(
-                        torch._lazy.metrics.counter_value(n) or 0
-                        for n in ("CachedCompile", "UncachedCompile")
-                    )
-                )
-        return graphs, lv.read_run(log_dir)
+                with torch.profiler.profile() as profile:
+                    optimizer.zero_grad()
+                    (loss := model(x).square().mean()).backward()
+                    optimizer.step()
+                    lv.log_scalars({"loss": loss})
+                    torch._lazy.mark_step()
+                    torch._lazy.wait_device_ops()
+        return sum(event.count for event in profile.key_averages() if event.key.endswith("mm"))
 
-    (graphs, lazy), (_, eager) = run(lazy_device(), tmp_path / "lazy"), run("cpu", tmp_path / "eager")
-    assert graphs[2:] == [1] * 5
+    assert (
+        products(lazy_device(), tmp_path / "lazy")
+        == products(lazy_device())
+        > products("cpu", tmp_path / "eager")
+    )
+    lazy, eager = lv.read_run(tmp_path / "lazy"), lv.read_run(tmp_path / "eager")
     for name in ("loss", "gradient_norm"):
         assert lazy.scalars(name).steps.tolist() == list(range(1, 8))
         assert lazy.scalars(name).values == pytest.approx(eager.scalars(name).values, 1e-4)
