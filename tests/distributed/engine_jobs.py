@@ -129,10 +129,18 @@ def with_experts():
     return model
 
 
-def fsdp1(watch, inner=False, nested=True, checkpoints=False, **options):
+def in_four_bits():
+    """As for QLoRA under FSDP, the bytes are stored as floats."""
+    bnb, model = importlib.import_module("bitsandbytes"), Network()
+    layer = bnb.nn.Linear4bit(64, 64, bias=False, quant_type="nf4", quant_storage=torch.float32)
+    model.block = nn.Sequential(nn.Linear(7, 64), layer.to(CPU).requires_grad_(False), nn.Linear(64, 7))
+    return model
+
+
+def fsdp1(watch, inner=False, nested=True, checkpoints=False, model=Network, **options):
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-    network, options = Network(), {"device_id": CPU, **options}
+    network, options = model(), {"device_id": CPU, **options}
     network.block = checkpoint_wrapper(network.block) if checkpoints else network.block
     for name in ("block", "scale") if nested else ():
         setattr(network, name, fsdp.FullyShardedDataParallel(getattr(network, name), **options))
@@ -232,4 +240,6 @@ OTHERS = {
     "overflow": (deepspeed, {"stage": 2, **OVERFLOWING}),
     "a part": (deepspeed, {"stage": 3, "watched": "part"}),
     "experts": (deepspeed, {"stage": 0, "model": with_experts}),
+    "FSDP1, quantized": (fsdp1, {**ORIGINAL, "model": in_four_bits}),
+    "ZeRO-3, quantized": (deepspeed, {"stage": 3, "model": in_four_bits}),
 }

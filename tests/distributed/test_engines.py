@@ -113,6 +113,15 @@ def test_weights_that_differ_between_workers_are_absent_with_one_warning(runs, s
     assert run.scalars("learning_rate").steps.tolist() == list(range(1, 7))
 
 
+@pytest.mark.parametrize("case", ["FSDP1, quantized", "ZeRO-3, quantized"])
+def test_a_shard_of_packed_bytes_is_not_read_as_numbers(runs, said, case):
+    run = runs[case]
+    assert said[0][case] == lv.diagnose(run) == []
+    assert dict(outline(run))["block/1"] == 64 * 64
+    assert ["packed bytes" in note.reason for note in run.notes] == [False, True]
+    assert {"block/0/weight", "block/1/weight"} & set(run.histogram_paths()) == {"block/0/weight"}
+
+
 @pytest.mark.parametrize("case", ["ZeRO-3", "FSDP1", "sequence parallel"])
 def test_a_nan_is_found_live_and_stops_both_workers(runs, said, case):
     assert said[0][f"stopped {case}"] == said[1][f"stopped {case}"] == [4]

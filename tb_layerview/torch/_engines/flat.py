@@ -8,11 +8,12 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tb_layerview._core.patches import Function
 from tb_layerview._core.tree import Node
+from tb_layerview._measuring import torch_quantized
+from tb_layerview._training.model_tree import Coded
 from tb_layerview.torch import _patches
 from tb_layerview.torch._engines.base import OF_WEIGHTS, Engine, around, inside, loaded, share, stand_in
 
@@ -23,7 +24,6 @@ class _Place(NamedTuple):
     unit: Any
     """The wrapper."""
     position: int
-    weight: Any
 
     @property
     def row(self) -> Any:
@@ -66,7 +66,7 @@ class Flat(Engine):
             self._rows[id(row)] = weights
             for position, (info, weight) in enumerate(zip(row._param_infos, weights, strict=True)):
                 self._named[id(info.module)][info.param_name] = weight
-                self._places[id(weight)] = _Place(unit, position, weight)
+                self._places[id(weight)] = _Place(unit, position)
             for tied in row._shared_param_infos:
                 first = self._named[id(tied.prim_module)][tied.prim_param_name]
                 self._named[id(tied.module)][tied.param_name] = first
@@ -74,17 +74,14 @@ class Flat(Engine):
                 self.give_up(OF_WEIGHTS, _TWO_AXES)
 
     def weights(self, layer: Any) -> Iterable[tuple[str, Any]]:
-        flat, rest = self._named.get(id(layer), {}), dict(super().weights(layer))
+        flat, rest = dict(self._named.get(id(layer), {})), dict(super().weights(layer))
         rest.pop("_flat_param", None)
+        if "weight" in flat and (packed := torch_quantized.of(self._whole(flat["weight"]), layer)):
+            flat["weight"] = Coded(flat["weight"], lambda read: packed)
         return (flat | rest | flat).items()
 
     def weight_node(self, layer: Any, name: str, weight: Any, path: str) -> Node | None:
-        if (place := self._places.get(id(weight))) is None:
-            return super().weight_node(layer, name, weight, path)
-        dtype = _own_part(place.row).dtype
-        whole = stand_in(place.row._shapes[place.position], dtype, weight.requires_grad)
-        node = super().weight_node(layer, name, whole, path)
-        return replace(node, variety=None) if node and node.variety == "state" else node
+        return super().weight_node(layer, name, self._whole(weight), path)
 
     def held(self, optimizer: Any) -> list[Any]:
         return [weight for each in super().held(optimizer) for weight in self._rows.get(id(each), [each])]
@@ -97,6 +94,12 @@ class Flat(Engine):
 
         cls = loaded("torch.distributed.fsdp", "FullyShardedDataParallel")
         return _patches.around(cls, "clip_grad_norm_", wrapper)
+
+    def _whole(self, weight: Any) -> Any:
+        """With the weight's true shape and type."""
+        if (place := self._places.get(id(weight))) is None:
+            return weight
+        return stand_in(place.row._shapes[place.position], _own_part(place.row).dtype, weight.requires_grad)
 
     def _value(self, weight: Any) -> Any:
         place = self._places.get(id(weight))
