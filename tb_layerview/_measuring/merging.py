@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -24,6 +23,9 @@ _BATCH = 128
 """Tensors to a message, which keeps it under the 8 MB that PyTorch's store accepts."""
 _ELEMENTS = 2**20
 """Likewise, where the values themselves are sent."""
+_PLANNED, _EACH = 4096, 8
+"""Values that all workers offer for a tensor's grid; and the fewest that each sends for its quantiles."""
+_GOLDEN = (5**0.5 - 1) / 2
 _OF_UNITS = ("units", "dead", "saturated")
 _T = TypeVar("_T")
 
@@ -119,55 +121,65 @@ def _merged(
         with guard(failure, path):
             own[path] = value.own_parts()
             sources[path] = [batch.start(part) for part in own[path]]
-    readings, offers, step = _read(sources, guard, failure), {}, max(group.size // 2, 1)
+    readings = _read(sources, guard, failure)
+    offers: dict[str, list[Any]] = {}
     for path, read in readings.items():
         with guard(failure, path):
             sketches = [reading.summary.tally.sketch for reading in read if reading.summary]
             sample = np.concatenate([histogram.planning_sample(batch.pieces_of(read)), *sketches])
-            # A sketch is sorted, so workers that all began at its start would all miss its end.
-            size = sum(part.size for part in own[path])
-            offers[path] = [
-                [group.rank] * bool(size),
-                [size] * bool(size),
-                sample[group.rank % step :: step].tolist(),
-            ]
+            if (size := sum(part.size for part in own[path])) or not group.rank:
+                share = size / max(math.prod(values[path].shape), 1)
+                offers[path] = [[group.rank], [size], _some(sample, min(_PLANNED * share, size), group.rank)]
 
-    plans = {}
     offered = group.merge(f"{kind}.samples", offers, by_key(_in_a_row)) or {}
-    for path in filter(offered.__contains__, offers):
-        ranks, sizes, values_offered = offered[path]
-        plans[path] = Grid.spanning(*histogram.plan([np.array(values_offered, np.float64)])), ranks, sizes
+    plans = {path: _plan(*offered[path]) for path in offers if path in offered}
     planned = group.broadcast(f"{kind}.grids", plans) or {}
 
     grids, sources = {}, {}
-    for path in filter(readings.__contains__, planned):
+    for path in filter(offers.__contains__, planned):
         with guard(failure, path):
-            grid, ranks, sizes = planned[path]
+            grid, ranks, sizes, _ = planned[path]
             # Drift has the sample that one process would take of all the shards in a row.
-            start = sum(sizes[: bisect.bisect_left(ranks, group.rank)])
+            start = sum(sizes[: ranks.index(group.rank)])
             placed = parts.spanned(own[path], start, sum(sizes)) if origins else own[path]
             grids[path] = Grid(*grid)
             sources[path] = [_again(*each, grids[path]) for each in zip(placed, readings[path], strict=True)]
-    tallies = {}
+    tallies: dict[str, list[Any]] = {}
     for path, read in _read(sources, guard, failure).items():
         with guard(failure, path):
             counted = [reading.summary.tally for reading in read if reading.summary]
             if (pieces := batch.pieces_of(read)) or not counted:
                 counted.append(histogram.tally_pieces(pieces, grids[path]))
             moved = [x for each in read if each.drift_sample is not None for x in each.drift_sample.tolist()]
-            if (whole := tally.merge(counted)).size or not group.rank:
-                tallies[path] = _plain(whole), moved
+            whole = tally.merge(counted)
+            sketch = _some(whole.sketch, min(whole.moments.n * planned[path][3], _PLANNED), group.rank)
+            tallies[path] = [*_plain(whole, sketch), moved]
 
     found = {}
-    for path, (plain, moved) in (group.merge(f"{kind}.tallies", tallies, by_key(_added)) or {}).items():
+    for path, (*plain, moved) in (group.merge(f"{kind}.tallies", tallies, by_key(_added)) or {}).items():
         with guard(failure, path):
             total, size = _tally(*plain), math.prod(values[path].shape)
             if total.size != size:
                 raise ValueError(f"the workers' shards hold {total.size:,} of its {size:,} elements")
-            sample = np.array(moved, np.float64)
-            extra = {"drift": origins.distance(path, sample, size)} if origins else {}
+            extra = {"drift": origins.distance(path, np.array(moved, np.float64), size)} if origins else {}
             found[path] = histogram.finish(total, plans[path][0], **extra)
     return found
+
+
+def _plan(
+    ranks: list[int], sizes: list[int], sample: list[float]
+) -> tuple[Grid, list[int], list[int], float]:
+    """With the share of its finite values that each worker is to send for the quantiles."""
+    values = np.array(sample, np.float64)
+    finite = sum(sizes) * np.isfinite(values).sum() / max(len(values), 1)
+    wanted = max(tally.SKETCH, _EACH * len(ranks))
+    return Grid.spanning(*histogram.plan([values])), ranks, sizes, min(wanted / max(finite, 1), 1.0)
+
+
+def _some(values: NDArray[Any], count: float, rank: int) -> list[float]:
+    """About so many, evenly spaced. Each worker starts elsewhere, or all would miss the ends of a sketch."""
+    places = np.arange((0.5 + rank * _GOLDEN) % 1, count)
+    return list(values[(places * (len(values) / count)).astype(np.intp)].tolist()) if len(places) else []
 
 
 def _read(
@@ -187,33 +199,36 @@ def _again(part: Part, first: Reading, grid: Grid) -> Request | Reading:
     return Reading(first.pieces, drift_sample=drift.sample(first.pieces, part.span) if part.span else None)
 
 
-def _in_a_row(messages: list[list[list[Any]]]) -> list[list[Any]]:
+def _in_a_row(messages: Sequence[Any]) -> list[list[Any]]:
     return [[x for each in column for x in each] for column in zip(*messages, strict=True)]
 
 
-def _added(messages: list[Any]) -> tuple[list[Any], list[float]]:
-    tallies, samples = zip(*messages, strict=True)
-    return _plain(tally.merge([_tally(*each) for each in tallies])), [x for each in samples for x in each]
+def _added(messages: list[Any]) -> list[Any]:
+    sizes, moments, estimated, below, magnitudes, *samples = zip(*messages, strict=True)
+    counts = (np.sum(each, 0).tolist() for each in (below, magnitudes))
+    merged = tally.merge_moments([Moments(*each) for each in moments])
+    return [sum(sizes), merged, any(estimated), *counts, *_in_a_row(list(zip(*samples, strict=True)))]
 
 
 def _plain_histogram(found: Histogram) -> list[Any]:
-    s = found.statistics
-    n = s.size - s.nonfinite
-    sketch = (
-        histogram.interpolate(found.knots, np.linspace(0, 1, 2 * len(found.knots) + 1)[1::2])
-        if n
-        else np.empty(0)
-    )
-    whole = Tally(s.size, Moments(n, *s[3:7]), found.below, found.magnitudes, sketch, found.estimated)
-    return [found.grid, _plain(whole), [getattr(s, name) for name in _OF_UNITS]]
+    s, levels = found.statistics, np.linspace(0, 1, 2 * len(found.knots) + 1)[1::2]
+    moments = Moments(s.size - s.nonfinite, s.min, s.max, s.mean, s.std)
+    whole = Tally(s.size, moments, found.below, found.magnitudes, found.knots, found.estimated)
+    sketch = histogram.interpolate(found.knots, levels).tolist() if moments.n else []
+    return [found.grid, _plain(whole, sketch), [getattr(s, name) for name in _OF_UNITS]]
 
 
-def _plain(whole: Tally) -> list[Any]:
-    short = tally.thinned(whole)
-    arrays = (short.below, short.magnitudes, short.sketch)
-    return [short.size, short.moments, short.estimated, *(array.tolist() for array in arrays)]
+def _plain(whole: Tally, sketch: list[float]) -> list[Any]:
+    return [
+        whole.size,
+        whole.moments,
+        whole.estimated,
+        whole.below.tolist(),
+        whole.magnitudes.tolist(),
+        sketch,
+    ]
 
 
 def _tally(size: int, moments: list[Any], estimated: bool, below: Any, magnitudes: Any, sketch: Any) -> Tally:
     counts = np.array(below, np.int64), np.array(magnitudes, np.int64)
-    return Tally(size, Moments(*moments), *counts, np.array(sketch, np.float64), estimated)
+    return Tally(size, Moments(*moments), *counts, np.sort(np.array(sketch, np.float64)), estimated)

@@ -60,9 +60,13 @@ def test_a_worker_that_leaves_ends_the_wait_of_all_above_it(together):
     assert ["no longer record together" in warning for warning in warnings] == [True]
 
 
-def test_uneven_and_empty_shares_give_the_histogram_and_drift_of_the_whole(together):
-    first, moved = np.random.default_rng(0).normal(size=(2, 5000)).astype("float32")
-    cuts = [0, 0, 17, 2000, 2000, 4999, 5000, 5000]
+@pytest.mark.parametrize("finite", [1, 0.05])
+@pytest.mark.parametrize("cuts", [[0, 0, 17, 20_000, 20_000, 49_999, 50_000, 50_000], range(0, 50_001, 1000)])
+def test_shares_give_the_histogram_and_drift_of_the_whole(together, cuts, finite):
+    """They are uneven or empty, or many. Each has a scale of its own."""
+    rng = np.random.default_rng(0)
+    first, moved = (rng.normal(size=(2, 50_000)) * np.linspace(0.1, 3, 50_000)).astype("float32")
+    moved[rng.random(50_000) > finite] = np.nan
 
     def measure(group, part):
         origins, guard = drift.Origins({}), Guard(lambda *note: pytest.fail(str(note)))
@@ -73,12 +77,13 @@ def test_uneven_and_empty_shares_give_the_histogram_and_drift_of_the_whole(toget
         return found
 
     def work(group):
-        return measure(group, lambda x: Share(x[cuts[group.rank] : cuts[group.rank + 1]], (50, 100)))
+        return measure(group, lambda x: Share(x[cuts[group.rank] : cuts[group.rank + 1]], (50, 1000)))
 
-    found, whole = together(7, work)[0][0]["w"], measure(None, lambda x: x)["w"]
+    found, whole = together(len(cuts) - 1, work)[0][0]["w"], measure(None, lambda x: x)["w"]
     np.testing.assert_allclose(found.statistics, whole.statistics, 1e-5)
-    assert found.below.tolist() == np.sort(moved).searchsorted(found.grid.edges()).tolist()
-    assert np.abs(np.sort(moved).searchsorted(found.knots) / 5000 - np.linspace(0, 1, 201)).max() < 0.005
+    ordered = np.sort(moved[np.isfinite(moved)])
+    assert found.below.tolist() == ordered.searchsorted(found.grid.edges()).tolist()
+    assert np.abs(ordered.searchsorted(found.knots) / len(ordered) - np.linspace(0, 1, 201)).max() < 0.01
 
 
 def test_vectors_longer_than_a_message_are_summed(together, monkeypatch):
