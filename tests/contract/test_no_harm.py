@@ -1,6 +1,7 @@
 """Watching never changes or stops training, in any framework."""
 
 import contextlib
+import functools
 import io
 import logging
 
@@ -22,10 +23,16 @@ def assert_same(weights, expected):
         np.testing.assert_allclose(value, expected[path], rtol=1e-5, atol=1e-6, err_msg=path)
 
 
+@functools.cache
+def stochastic_twin(framework):
+    """Unwatched, a job's options mean nothing."""
+    return framework.train(Job(stochastic=True))
+
+
 @pytest.mark.parametrize("frequency", ["auto", "1 step", None])
 def test_the_weights_are_those_of_an_unwatched_twin(framework, tmp_path, frequency):
     job = Job(stochastic=True, options={"histogram_freq": frequency})
-    assert_same(framework.train(job, tmp_path), framework.train(job))
+    assert_same(framework.train(job, tmp_path), stochastic_twin(framework))
 
 
 def test_they_are_after_a_broken_step_that_loss_scaling_skips_too(framework, tmp_path):
@@ -61,7 +68,7 @@ def assert_warns_once_becomes_a_note_and_changes_nothing(framework, tmp_path, mo
     with pytest.warns(lv.LayerViewWarning, match="planted") as caught:
         weights = framework.train(job, tmp_path)
     assert sum(each.category is lv.LayerViewWarning for each in caught) == 1
-    assert_same(weights, framework.train(job))
+    assert_same(weights, stochastic_twin(framework))
     run = lv.read_run(tmp_path)
     assert sum("planted" in note.reason for note in run.notes) == 1
     assert run.scalars("loss").steps.tolist() == list(range(1, 9))

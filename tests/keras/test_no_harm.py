@@ -1,6 +1,7 @@
 """A failed step is never applied twice, and a step is traced so that it computes what Keras's would."""
 
 import contextlib
+import functools
 import random
 
 import keras
@@ -190,8 +191,13 @@ def trained(draw, watchers, *, built=True, meddle=None, **compile_arguments):
     return np.concatenate([*found, *map(np.ravel, model.get_weights()), [random.random(), np.random.rand()]])
 
 
+@functools.cache
+def unwatched(draw, fits, **options):
+    return trained(draw, [None] * fits, **options)
+
+
 def assert_as_unwatched(draw, watchers, **options):
-    twin = trained(draw, [None] * len(watchers), **options)
+    twin = unwatched(draw, len(watchers), **options)
     np.testing.assert_allclose(trained(draw, watchers, **options), twin, rtol=1e-6, atol=1e-7)
 
 
