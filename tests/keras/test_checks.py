@@ -156,6 +156,7 @@ def test_where_taps_fail_training_goes_on_and_one_warning_says_what_is_missing(t
     assert "loss" not in run.scalar_names()
 
 
+@pytest.mark.any_backend
 def test_a_failure_of_the_taps_is_quoted_as_it_is_where_no_kind_needs_them(tmp_path, monkeypatch):
     def renamed(model):
         raise AttributeError("'Sequential' lacks it")

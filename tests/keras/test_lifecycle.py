@@ -40,6 +40,7 @@ def steps(run):
     return run.scalars("loss").steps.tolist()
 
 
+@pytest.mark.any_backend
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -59,6 +60,7 @@ def test_a_wrong_argument_raises_at_once_with_the_valid_forms(arguments, message
         LayerView(**arguments)
 
 
+@pytest.mark.any_backend
 def test_a_log_dir_that_cannot_be_written_is_an_error_before_training(tmp_path):
     (tmp_path / "file").write_text("")
     model = mlp()
@@ -68,6 +70,7 @@ def test_a_log_dir_that_cannot_be_written_is_an_error_before_training(tmp_path):
     assert int(model.optimizer.iterations) == 0
 
 
+@pytest.mark.any_backend
 def test_a_keras_2_model_is_refused():
     legacy = type("Model", (), {"__module__": "tf_keras.src.engine.training"})
 
@@ -106,6 +109,7 @@ def test_a_loaded_model_continues_from_its_iteration_count_and_keeps_its_drift(t
     assert len(lv.read_run(tmp_path / "run", superseded=True).scalars("loss")) == 24
 
 
+@pytest.mark.any_backend
 def test_evaluating_an_earlier_checkpoint_supersedes_nothing(tmp_path):
     checkpoints = keras.callbacks.ModelCheckpoint(tmp_path / "{epoch}.keras")
     fit(mlp(), tmp_path / "run", histogram_freq=0, after=[checkpoints], fitting={"epochs": 2})
@@ -118,6 +122,7 @@ def test_evaluating_an_earlier_checkpoint_supersedes_nothing(tmp_path):
     assert run.scalars("loss", split="test", view="epoch").steps.tolist() == [6]
 
 
+@pytest.mark.any_backend
 def test_loaded_weights_continue_from_the_initial_epoch(tmp_path):
     fit(mlp(), tmp_path, histogram_freq=0, fitting={"epochs": 3})
 
@@ -214,7 +219,6 @@ def test_saving_cloning_and_copying_in_mid_run_leave_no_trace(tmp_path):
 
 
 def test_a_cell_that_is_run_again_leaves_nothing_behind(tmp_path):
-    gc.freeze()  # Collecting the graphs of earlier tests can take a minute.
     callbacks = []
     for _ in range(3):
         callback = LayerView(tmp_path, histogram_freq=0)
@@ -229,6 +233,7 @@ def test_a_cell_that_is_run_again_leaves_nothing_behind(tmp_path):
     assert not any("layerview" in thread.name for thread in threading.enumerate())
 
 
+@pytest.mark.any_backend
 def test_reading_an_argument_of_fit_keeps_none_of_its_other_variables_alive():
     source = """
 def fit(batch_size):

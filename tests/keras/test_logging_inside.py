@@ -115,6 +115,7 @@ def test_log_weights_gives_the_tree_weights_and_gradients(tmp_path):
     assert (gradient.steps.tolist(), gradient.mean.tolist()) == ([4], [2])
 
 
+@pytest.mark.any_backend
 @pytest.mark.parametrize(
     ("gradients", "named"),
     [

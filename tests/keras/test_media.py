@@ -57,6 +57,7 @@ def test_the_callback_writes_the_graph_the_pictures_and_the_embeddings(tmp_path)
     assert list(lv.read_runs(tmp_path)) == ["."]
 
 
+@pytest.mark.any_backend
 @pytest.mark.parametrize(
     ("metadata", "message"),
     [
@@ -74,6 +75,7 @@ def test_labels_that_do_not_fit_raise_before_training(tmp_path, metadata, messag
     assert int(keras.ops.convert_to_numpy(model.optimizer.iterations)) == 0
 
 
+@pytest.mark.any_backend
 def test_pictures_keep_out_of_the_directory_that_a_stock_callback_writes(tmp_path):
     stock = keras.callbacks.TensorBoard(str(tmp_path))
     fit(text_model(), LayerView(tmp_path, kinds="weights", write_images=True), stock)

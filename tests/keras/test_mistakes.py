@@ -13,6 +13,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*(softmax ov
 Y = np.tile(np.arange(3), 128)
 X = (np.random.default_rng(0).standard_normal((384, 8)) + 2 * np.eye(8)[Y]).astype("float32")
 LOGITS = losses.SparseCategoricalCrossentropy(from_logits=True)
+ONCE = pytest.mark.any_backend
 
 
 def fit(log_dir, *body, x=X, y=Y, loss=LOGITS, cls=keras.Sequential, **options):
@@ -32,8 +33,8 @@ def named(findings):
     [
         (3, None, "sparse_categorical_crossentropy", Y, "from_logits=True"),
         (3, "softmax", LOGITS, Y, "from_logits=False"),
-        (1, "softmax", "binary_crossentropy", Y % 2, 'activation="sigmoid"'),
-        (3, "softmax", "binary_crossentropy", 1 - np.eye(3)[Y], "several"),
+        pytest.param(1, "softmax", "binary_crossentropy", Y % 2, 'activation="sigmoid"', marks=ONCE),
+        pytest.param(3, "softmax", "binary_crossentropy", 1 - np.eye(3)[Y], "several", marks=ONCE),
         (1, "sigmoid", "binary_crossentropy", Y % 2, None),
     ],
     ids=["logits", "softmax twice", "one unit", "multi-label", "sound"],
@@ -46,12 +47,14 @@ def test_the_last_layer_must_fit_the_loss(tmp_path, units, activation, loss, y, 
     assert all(words in finding.message for finding in findings)
 
 
+@pytest.mark.any_backend
 @pytest.mark.parametrize(("first", "expected"), [("softmax", [("loss-mismatch", "last")]), (None, [])])
 def test_a_softmax_layer_must_not_follow_a_softmax(tmp_path, first, expected):
     body = layers.Dense(3, first), layers.Softmax(name="last")
     assert named(fit(tmp_path, *body, loss="sparse_categorical_crossentropy")) == expected
 
 
+@pytest.mark.any_backend
 def test_a_loss_of_one_s_own_may_spread_a_target_over_quantiles(tmp_path):
     def pinball(y, predicted):
         levels, error = keras.ops.array([0.1, 0.5, 0.9]), y - predicted
@@ -60,12 +63,14 @@ def test_a_loss_of_one_s_own_may_spread_a_target_over_quantiles(tmp_path):
     assert fit(tmp_path, layers.Dense(3), y=X[:, :1], loss=pinball) == []
 
 
+@pytest.mark.any_backend
 def test_raw_inputs_that_the_model_rescales_are_no_fault(tmp_path):
     assert (
         fit(tmp_path, layers.Rescaling(1 / 255), layers.Dense(16, "relu"), layers.Dense(3), x=255 * X) == []
     )
 
 
+@pytest.mark.any_backend
 @pytest.mark.parametrize(("adapted", "expected"), [(False, [("input-scale", "first")]), (True, [])])
 def test_a_normalization_layer_must_be_adapted(tmp_path, adapted, expected):
     normalization = layers.Normalization()

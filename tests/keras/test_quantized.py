@@ -65,6 +65,7 @@ def test_log_weights_decodes_an_embedding(tmp_path):
     assert_stands_for(run, "table/embeddings", keras.ops.convert_to_numpy(table(np.arange(5))))
 
 
+@pytest.mark.any_backend
 def test_packed_bytes_are_left_out_where_keras_has_no_decoder(tmp_path, monkeypatch):
     model, _ = quantized("int4")
     model.compile("sgd", "mse")

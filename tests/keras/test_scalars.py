@@ -75,6 +75,7 @@ def test_values_without_a_metric_are_labelled_and_vectors_are_split(tmp_path):
     assert any(note.reason.startswith("target: no metric") for note in run.notes)
 
 
+@pytest.mark.any_backend
 def test_a_log_value_that_is_no_number_is_skipped_with_one_warning(tmp_path):
     class Remark(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs=None):
@@ -137,6 +138,7 @@ def standard_scalars(directory, tag):
     return [(event.step, float(make_ndarray(event.tensor_proto))) for event in events.Tensors(tag)]
 
 
+@pytest.mark.any_backend
 def test_epoch_scalars_are_also_standard_summaries_and_no_run_of_their_own(tmp_path):
     options = {"epochs": 2, "validation_data": data(2)}
     first = fit(mlp(), tmp_path, histogram_freq=0, fitting=options)
@@ -149,6 +151,7 @@ def test_epoch_scalars_are_also_standard_summaries_and_no_run_of_their_own(tmp_p
     assert list(lv.read_runs(tmp_path)) == [".", ". (2)"]
 
 
+@pytest.mark.any_backend
 def test_beside_the_stock_callback_the_standard_summaries_are_left_to_it(tmp_path):
     fit(
         mlp(),

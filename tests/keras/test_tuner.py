@@ -9,6 +9,7 @@ from tests.keras.models import data, mlp
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.any_backend
 def test_each_trial_is_a_run_that_the_report_names(tmp_path, capsys):
     def build(choices):
         choices.Choice("width", [4, 8])
