@@ -1,6 +1,6 @@
 """What `watch` adds to a worker's memory and traffic under each engine, at 2 and 8 processes. It needs Linux.
 
-    python -m benchmarks.sharded [FSDP2 | FSDP1 | ZeRO-3 ...] [--workers 2 8] [--width 1024]
+    python -m benchmarks.sharded [FSDP2 | FSDP1 | ZeRO-3 ...] [--workers 2 8] [--width 2048]
 
 It counts bytes and takes no times, so more workers than cores do no harm.
 """
@@ -27,8 +27,8 @@ import tb_layerview as lv
 from tb_layerview._session import workers
 
 ENGINES = ("FSDP2", "FSDP1", "ZeRO-3")
-LAYERS = 32
-PLAIN, SNAPSHOT = 7, 8
+LAYERS = 16
+PLAIN, SNAPSHOT = 4, 6
 """Steps. The plain one is not inspected."""
 
 
@@ -75,14 +75,14 @@ def count_traffic(counts):
 
 
 def work(engine, width, directory):
-    """Eight steps unwatched and eight watched. Memory is the peak of an update, above its start."""
+    """Two steps unwatched, and then some watched. Memory is the peak of an update, above its start."""
     dist.init_process_group("gloo")
     model, optimizer, backward, update = sharded(engine, width)
     counts, found = Counter(), {}
     count_traffic(counts)
 
-    def steps():
-        for step in range(1, SNAPSHOT + 1):
+    def steps(count):
+        for step in range(1, count + 1):
             counts.clear()
             backward(model(torch.randn(4, width)).square().mean())
             Path("/proc/self/clear_refs").write_text("5")
@@ -91,11 +91,11 @@ def work(engine, width, directory):
             yield step, {"memory": resident("VmHWM") - start, **counts}
             optimizer.zero_grad()
 
-    unwatched = dict(steps())
+    unwatched = dict(steps(2))[2]
     with lv.Recorder(Path(directory, "run"), f"{SNAPSHOT // 2} steps"):
         lv.torch.watch(model, optimizer)
-        for step, own in steps():
-            found[step] = own | {"memory": own["memory"] - unwatched[step]["memory"]}
+        for step, own in steps(SNAPSHOT):
+            found[step] = own | {"memory": own["memory"] - unwatched["memory"]}
     Path(directory, f"{dist.get_rank()}.json").write_text(json.dumps([found[PLAIN], found[SNAPSHOT]]))
     dist.destroy_process_group()
 
@@ -135,7 +135,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("engines", nargs="*", default=ENGINES)
     parser.add_argument("--workers", nargs="+", type=int, default=[2, 8])
-    parser.add_argument("--width", type=int, default=1024)
+    parser.add_argument("--width", type=int, default=2048)
     args = parser.parse_args()
     print(f"{LAYERS} weights of {args.width**2:,} elements. The most of any worker:")
     for engine in args.engines:

@@ -18,6 +18,6 @@ def test_the_manual_lists_each_patch_and_none_outlives_the_run(framework, tmp_pa
     labels, shared = set(), patches.shared
     monkeypatch.setattr(patches, "shared", lambda label, *rest: labels.add(label) or shared(label, *rest))
     framework.train(Job(steps=2, loss_scale=4.0), tmp_path)
-    assert {label.rpartition(".")[2] for label in labels} <= LISTED
+    assert {"random" if "random." in label else label.rpartition(".")[2] for label in labels} <= LISTED
     assert bool(labels) != framework.__name__.endswith("optax")
     assert patches.in_place() == []
