@@ -17,6 +17,7 @@ from tb_layerview._core.pieces import STRETCH, Piece
 from tb_layerview._measuring import device, drift, parts, summaries, units
 from tb_layerview._measuring.device import Request
 from tb_layerview._measuring.parts import Part, Reading
+from tb_layerview._measuring.reduced import Reduced
 from tb_layerview._measuring.summaries import Summary
 
 _SIDE_BY_SIDE = range(2**15, STRETCH + 1)
@@ -71,6 +72,11 @@ class Batch:
             elif self._temporary_size >= MOST_WAITING:
                 device.launch(self._unlaunched)
                 self._unlaunched, self._temporary_size = [], 0
+
+    def add_reduced(self, path: str, value: Reduced) -> None:
+        grid, total = value.summary
+        statistics = self._statistics(path, [Reading(drift_sample=value.drift_sample)], total.size)
+        self._found[path] = histogram.finish(total, grid, **statistics)
 
     def histograms(self) -> dict[str, Histogram]:
         self._finish_pending()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tb_layerview._core import tally
 from tb_layerview._core.grid import LANDMARKS, MAGNITUDE_BINS, TAIL_BINS, Grid
 from tb_layerview._core.tally import SKETCH, Moments, Tally
-from tb_layerview._measuring import drift, reduction, summaries, units
+from tb_layerview._measuring import drift, summaries, units
 from tb_layerview._measuring.parts import Reading
 from tb_layerview._measuring.reduction import EDGES, RADIX, Layout, Plan
 from tb_layerview._measuring.summaries import Summary
@@ -47,8 +47,8 @@ def decode(row: NDArray[Any], layout: Layout, masked: bool, given: Grid | None) 
     if sampled < SKETCH:
         taken = np.arange(1, 2 * SKETCH, 2) * sampled // (2 * SKETCH)
         sketch = sketch[taken.searchsorted(np.arange(sampled))]
-    estimated = layout.size > reduction.SAMPLE and moments.min < moments.max
-    if layout.size > reduction.SAMPLE:
+    estimated = layout.size > layout.sample and moments.min < moments.max
+    if layout.size > layout.sample:
         magnitudes = _magnitudes(magnitudes, int(zeros), moments)
         sketch = _calibrated(sketch, grid, below, moments)
 

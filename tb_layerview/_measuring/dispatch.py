@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from tb_layerview._core.grouping import in_groups
 from tb_layerview._core.pieces import Piece
 from tb_layerview._measuring.adapter import Adapter, Share, ShareAdapter
+from tb_layerview._measuring.reduced import Reduced, ReducedAdapter
 
 NUMPY = Adapter()
 _LIBRARIES = ("torch", "jax", "tensorflow")
-_by_type: dict[type, Adapter] = {Share: ShareAdapter()}
+_by_type: dict[type, Adapter] = {Share: ShareAdapter(), Reduced: ReducedAdapter()}
 
 
 def unwrap(value: Any) -> Any:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,18 @@ _COMPARED = 2**18
 """Values in one turn of a loop, which bounds the memory where XLA does not fuse comparing with summing."""
 
 
+@contextlib.contextmanager
+def lenient() -> Iterator[None]:
+    """The user's checks are meant for the user's code, and NaN is how an element is left out here."""
+    with (
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
+
+
 @dataclass(frozen=True)
 class JaxOperations:
     device: Any
@@ -25,13 +38,7 @@ class JaxOperations:
     compiles = True
 
     def run(self, function: Callable[[Any, Any, Any], Any], static: Hashable, arrays: Any) -> Any:
-        # The user's checks are meant for the user's code, and NaN is how an element is left out here.
-        with (
-            jax.debug_nans(False),
-            jax.debug_infs(False),
-            jax.numpy_dtype_promotion("standard"),
-            jax.numpy_rank_promotion("allow"),
-        ):
+        with lenient():
             return _compiled(function)(self, static, arrays)
 
     def after(self, arrays: Any, earlier: Any) -> Any:
@@ -82,7 +89,14 @@ class JaxOperations:
         return jnp.take_along_axis(values, positions, -1, mode="clip")
 
     def search(self, ordered: Any, edges: Any) -> Any:
-        return jax.vmap(jnp.searchsorted)(ordered, edges)
+        # jnp.searchsorted cannot be traced in a shard_map that is manual over some axes.
+        def halve(i: Any, below: Any) -> Any:
+            further = jnp.minimum(below + (1 << jnp.int32(steps - 1 - i)), size)
+            return jnp.where(self.take_each(ordered, further - 1) < edges, further, below)
+
+        size = ordered.shape[1]
+        steps = size.bit_length()
+        return jax.lax.fori_loop(0, steps, halve, 0 * self.integers(ordered[:, :1] < edges))
 
     def count_below(self, values: Any, edges: Any) -> Any:
         # A scatter would be serial on a TPU, so each value is compared with each edge.

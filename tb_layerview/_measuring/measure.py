@@ -16,6 +16,7 @@ from tb_layerview._measuring.batch import Batch
 from tb_layerview._measuring.dispatch import adapter_of, dequantized, is_spread, unwrap
 from tb_layerview._measuring.merging import Workers
 from tb_layerview._measuring.parts import Part
+from tb_layerview._measuring.reduced import Reduced
 
 
 class Measurements:
@@ -62,6 +63,8 @@ class Measurements:
     def _add(self, path: str, value: Any, own_parts: Callable[[], list[Part]], *, temporary: bool) -> None:
         if self._group and is_spread(value):
             self._spread[path] = merging.Spread(tuple(value.shape), own_parts)
+        elif self._writes and isinstance(value, Reduced):
+            self._batch.add_reduced(path, value)
         elif self._writes:
             self._batch.add(path, own_parts(), temporary=temporary)
 

@@ -39,6 +39,7 @@ class Layout(NamedTuple):
     """Elements that a chunk keeps together: those under one flag of the mask, or one of each unit."""
     axis: units.Axis | None
     span: drift.Span | None
+    sample: int = SAMPLE
 
 
 class Inputs(NamedTuple):
@@ -62,6 +63,17 @@ class Plan(NamedTuple):
     first: Any
     width: Any
     bins: Any
+
+
+class Planned(NamedTuple):
+    """All that follows from the samples, with a row for each."""
+
+    ordered: Any
+    plan: Plan
+    edges: Any
+    sketch: Any
+    ranks: Any
+    not_positive: Any
 
 
 def padded_edges(grid: Grid, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -117,7 +129,7 @@ class _Block:
 
     def sample(self) -> Any:
         """As `_Chunk.sortable`."""
-        ops, (size, dtype, row, _, _) = self.ops, self.layout
+        ops, (size, dtype, row, *_) = self.ops, self.layout
         if size <= SAMPLE:
             return joined(ops, [chunk.sortable for chunk in self.chunks()], 1)
         if self.mask is None:
@@ -158,15 +170,7 @@ def _tables(ops: Operations, blocks: Sequence[_Block]) -> Iterator[Any]:
         block = block.after(firsts[-1:])
         firsts.append((block.sample(), *_extremes(block)))
     samples, low, high = (joined(ops, column) for column in zip(*firsts, strict=True))
-    ordered = ops.sort(samples)
-    finite = ordered < np.inf
-    sampled = ops.count(finite)
-    plan = _plan(ops, ordered, finite, sampled, low, high, dtype)
-    steps = xp.minimum(ops.constant(_bulk_steps, dtype), plan.bins)
-    edges = (plan.first + steps + ops.constant(_tail_steps, dtype) * plan.bins) * plan.width
-    sketch = ops.take_each(ordered, ops.constant(_odd_numbers) * sampled // (2 * SKETCH))
-    ranks = ops.search(ordered, ops.constant(_landmarks, dtype, ordered.shape[0]))
-    not_positive = ops.count(ordered <= 0)
+    ordered, plan, edges, sketch, ranks, not_positive = planned(ops, samples, low, high, dtype)
 
     start, table = 0, edges
     for block in blocks:
@@ -182,6 +186,19 @@ def _tables(ops: Operations, blocks: Sequence[_Block]) -> Iterator[Any]:
         digits = ops.cast(xp.concat([integers // RADIX, integers % RADIX], axis=1), dtype)
         table = xp.concat([*own, *sums, sketch[rows], *moved, digits], axis=1)
         yield table
+
+
+def planned(ops: Operations, samples: Any, low: Any, high: Any, dtype: np.dtype[Any]) -> Planned:
+    """`samples` are as `_Chunk.sortable`, and the extremes are those of the whole tensors."""
+    ordered = ops.sort(samples)
+    finite = ordered < np.inf
+    sampled = ops.count(finite)
+    plan = _plan(ops, ordered, finite, sampled, low, high, dtype)
+    steps = ops.xp.minimum(ops.constant(_bulk_steps, dtype), plan.bins)
+    edges = (plan.first + steps + ops.constant(_tail_steps, dtype) * plan.bins) * plan.width
+    sketch = ops.take_each(ordered, ops.constant(_odd_numbers) * sampled // (2 * SKETCH))
+    ranks = ops.search(ordered, ops.constant(_landmarks, dtype, ordered.shape[0]))
+    return Planned(ordered, plan, edges, sketch, ranks, ops.count(ordered <= 0))
 
 
 def _extremes(block: _Block) -> tuple[Any, Any]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tb_layerview._measuring.adapter import Held, OnDevice
 from tb_layerview._measuring.dispatch import adapter_for, adapter_of, fetch, is_spread, unwrap
+from tb_layerview._measuring.reduced import Reduced
 
 _NOT_DENSE = ("sparse", "ragged", "indexedslices", "bcoo")
 """Words in the names of such tensors' types."""
@@ -23,20 +24,25 @@ def is_on_host(value: Any) -> bool:
 
 def take(value: Any, most: int, whole: int | None = None) -> Held | None:
     """About `most` positions, each with all of the axis `whole`. None unless it is a dense, real tensor."""
+    if isinstance(value, Reduced):
+        return value.lattice
     adapter = adapter_for(value := unwrap(value))
     if adapter is None or is_spread(value) or not adapter.is_real(value) or not _is_dense(value):
         return None
-    shape = tuple(value.shape)
+    part, strides = adapter.native(value), strides_for(tuple(value.shape), most, whole)
+    if max(strides, default=1) > 1:
+        part = part[tuple(slice(None, None, stride) for stride in strides)]
+    return adapter_of(part).hold(part)
+
+
+def strides_for(shape: tuple[int, ...], most: int, whole: int | None = None) -> list[int]:
     thinned = [axis for axis in range(len(shape)) if whole is None or axis != whole % len(shape)]
     strides = [1] * len(shape)
     # The shortest axes go first, and leave what they do not use to the others.
     for left, axis in reversed(list(enumerate(sorted(thinned, key=lambda a: -shape[a]), 1))):
         strides[axis] = max(math.ceil(shape[axis] / max(most ** (1 / left), 1)), 1)
         most //= max(math.ceil(shape[axis] / strides[axis]), 1)
-    part = adapter.native(value)
-    if max(strides, default=1) > 1:
-        part = part[tuple(slice(None, None, stride) for stride in strides)]
-    return adapter_of(part).hold(part)
+    return strides
 
 
 def on_host(samples: Sequence[Held | None]) -> list[NDArray[np.float64] | None]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,11 @@ _NAME = "tb_layerview_cannot_log_under_XLA.Log_outside_it_or_set_jit_compile_Fal
 
 
 class TensorFlowTracer:
+    refusal = (
+        "Nothing is logged from inside a function compiled with jit_compile=True, since XLA allows no host "
+        "calls. Return the values and log them outside the function, or set jit_compile=False."
+    )
+
     def is_tracing(self) -> bool:
         return not tf.executing_eagerly()
 
@@ -32,6 +37,9 @@ class TensorFlowTracer:
 
     def operand(self, value: Any) -> Any:
         return dense(value)
+
+    def reduce(self, tensors: Mapping[str, Any]) -> dict[str, tuple[Any, Callable[[Any], Any]]]:
+        return {}
 
     def call(self, host: Callable[..., None], operands: Sequence[Any]) -> Any:
         if not _on_first_replica():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 _JAX = f"{__package__}.jax_tracing"
@@ -13,6 +13,9 @@ _TENSORFLOW = f"{__package__}.tensorflow_tracing"
 
 class Tracer(Protocol):
     """Adds host calls to the function being traced. The host gets NumPy arrays."""
+
+    refusal: str
+    """What the user is told of a function that allows none."""
 
     def is_tracing(self) -> bool: ...
 
@@ -24,6 +27,9 @@ class Tracer(Protocol):
 
     def operand(self, value: Any) -> Any:
         """`value` as one dense tensor."""
+
+    def reduce(self, tensors: Mapping[str, Any]) -> dict[str, tuple[Any, Callable[[Any], Any]]]:
+        """For those that are better reduced where they live: an operand, and what the host makes of it."""
 
     def call(self, host: Callable[..., None], operands: Sequence[Any]) -> Any:
         """Returns what the user must run for the call to happen, if anything."""
@@ -50,6 +56,16 @@ def current() -> Tracer | None:
 def has_host_calls() -> bool:
     """Whether JAX may be running a function that calls back."""
     return _JAX in sys.modules and bool(sys.modules[_JAX].TRACER.used)
+
+
+def refusal() -> str:
+    """Why JAX has compiled a function without its host calls, if it has."""
+    return str(sys.modules[_JAX].TRACER.refusal) if _JAX in sys.modules else ""
+
+
+def reaches_all() -> bool:
+    """Whether every process is sure to hear of each compiled update."""
+    return _JAX not in sys.modules or bool(sys.modules[_JAX].TRACER.reaches_all)
 
 
 def await_host_calls() -> None:

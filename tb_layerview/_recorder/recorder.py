@@ -65,6 +65,8 @@ class Recorder:
     def __enter__(self) -> Self:
         tracing.await_host_calls()
         active.push(self._open())
+        if reason := tracing.refusal():
+            self._session.notes.add(reason)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -84,7 +86,7 @@ class Recorder:
     def should_stop(self) -> bool:
         """Whether a finding has met `stop_on`. Of several workers, each must read it on every step."""
         running_step.now(self._session)
-        return self._session.should_stop()
+        return self._session.should_stop(same_steps=tracing.reaches_all())
 
     def due(self, step: int | None = None) -> bool:
         """Whether the schedule wants a snapshot at this step; always the same for the same step."""

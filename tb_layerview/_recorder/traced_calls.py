@@ -19,10 +19,7 @@ from tb_layerview._recorder import active, capture, recorder, running_step, user
 from tb_layerview._session import arguments
 from tb_layerview._session.session import Session
 
-_NO_HOST_CALLS = (
-    "Nothing is logged from inside a function compiled with jit_compile=True, since XLA allows no host "
-    "calls. Return the values and log them outside the function, or set jit_compile=False."
-)
+_FAILURE = "Cannot log from a compiled function"
 _NESTED = (
     "In a step compiled with XLA, nothing is logged from a loop or an inner tf.function, nor a tensor "
     "of varying shape that is made inside a branch. Log at the top level of call or train_step, or "
@@ -36,7 +33,7 @@ def due(tracer: Tracer, step: Any) -> Any:
     if taken := capture.current():
         # `if` decides on this at once, and tf.cond takes it, which refuses Python's own booleans.
         return np.bool_(taken.due)
-    if _refused(tracer):
+    if is_refused(tracer):
         return tracer.constant(False)
     operands, rebuild = _stage(tracer, [_checked_step(step)])
     running, thread = running_step.for_call(tracer.function()), threading.current_thread()
@@ -69,10 +66,13 @@ def log(
             tensors = {name: tracer.operand(_if_constant(value)) for name, value in values.items()}
             _capture(taken, capture.Captured(kind, split, at, tensors))
         return tracer.skip()
-    if _refused(tracer):
+    if is_refused(tracer):
         return tracer.skip()
     names = {kind: list(values) for kind, values in groups.items()}
-    operands, rebuild = _stage(tracer, [step, *(x for values in groups.values() for x in values.values())])
+    reduced = {kind: {} if kind in capture.SCALARS else tracer.reduce(own) for kind, own in groups.items()}
+    sent = [reduced[kind].get(name, (x,))[0] for kind, own in groups.items() for name, x in own.items()]
+    decoders = {kind: {name: decode for name, (_, decode) in own.items()} for kind, own in reduced.items()}
+    operands, rebuild = _stage(tracer, [step, *sent])
     running, thread = running_step.for_call(tracer.function()), threading.current_thread()
     of_jax = any(map(user_trees.is_of_jax, groups.values()))
 
@@ -82,15 +82,17 @@ def log(
             given, now = next(found), running(session)
             session.tensors.describe(nodes)
             for kind, listed in names.items():
-                entry = capture.Captured(kind, split, given, {name: next(found) for name in listed})
-                record(session, entry, now, of_jax=of_jax)
+                values = {name: next(found) for name in listed}
+                with session.guard(_FAILURE):
+                    values |= {name: decode(values[name]) for name, decode in decoders[kind].items()}
+                    record(session, capture.Captured(kind, split, given, values), now, of_jax=of_jax)
 
     return tracer.call(host, operands)
 
 
 def record(session: Session, entry: capture.Captured, running: int, *, of_jax: bool = False) -> None:
     """Records values that a traced function gave. It is too late to raise, so faults are warnings."""
-    with session.guard("Cannot log from a compiled function"):
+    with session.guard(_FAILURE):
         number = None if entry.step is None else adapter_of(entry.step).to_numpy(entry.step).item()
         if number == capture.NOT_TAKEN:
             return
@@ -174,10 +176,10 @@ def _shape(value: Any) -> tuple[Any, ...]:
     return (None,) if getattr(shape, "rank", 0) is None else tuple(shape)
 
 
-def _refused(tracer: Tracer) -> bool:
+def is_refused(tracer: Tracer) -> bool:
     function = tracer.forbidding_function()
     if function is not None:
-        _warn_once(_NO_HOST_CALLS, function)
+        _warn_once(tracer.refusal, function)
     return function is not None
 
 

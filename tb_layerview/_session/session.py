@@ -72,7 +72,7 @@ class Session:
         self.before_flush: list[Callable[[], None]] = [self.scalars.flush]
         """They hand over what has been held back."""
         self._extensions: dict[type, Any] = {}
-        self._pid = os.getpid()
+        self._pid, self._asked = os.getpid(), 0
 
         if group := self.group:
             self.step, schedule.agree = group.first_step(start.step), group.agree
@@ -130,9 +130,11 @@ class Session:
         self.tensors.origins = drift.Origins(start.origins)
         self.announce()
 
-    def should_stop(self) -> bool:
+    def should_stop(self, *, same_steps: bool = True) -> bool:
+        """Workers that may not count the `same_steps` go by how often they have asked."""
         self.steps.catch_up()
-        return self.live.should_stop(self.step)
+        self._asked = self.step - self.steps.moved if same_steps else self._asked + 1
+        return self.live.should_stop(self._asked + self.steps.moved)
 
     def flush(self, patience: float | None = None) -> None:
         if not self.closed:

@@ -54,8 +54,14 @@ class Backlog:
 
 
 def monitor_for(
-    session: Session, tree: ModelTree, kinds: frozenset[str], write: Write | None = None
+    session: Session,
+    tree: ModelTree,
+    kinds: frozenset[str],
+    write: Write | None = None,
+    *,
+    peers: bool = True,
 ) -> StepMonitor:
+    """Without `peers`, the job's other workers have no monitor of this model."""
     writer, notes = session.writer, session.notes
 
     def make_peaks() -> GradientPeaks:
@@ -68,7 +74,7 @@ def monitor_for(
     return StepMonitor(
         Snapshots(session.tensors, notes, kinds, tree),
         Checks(scalars, peaks, first, writer.mark, session.live, has_gradients=GRADIENTS in kinds),
-        Inspection(session.group),
+        Inspection(session.group if peers else None),
         session.extension(Backlog, Backlog),
         session.steps,
         session.schedule,

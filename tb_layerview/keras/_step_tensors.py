@@ -23,7 +23,8 @@ from tb_layerview.keras._stepper import Step
 
 _INSIDE_CONTROL_FLOW = (
     "it runs inside control flow or a tf.function of its own, and did not run in this batch "
-    "or could not send its output from there (under XLA, nothing can)."
+    "or could not send its output from there "
+    "(nothing can under TensorFlow's XLA, or under JAX without a CPU backend)."
 )
 
 

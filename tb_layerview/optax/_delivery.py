@@ -1,105 +1,228 @@
-"""Takes an update to the host: a few numbers on every step, and the tensors when it asks for them."""
+"""Takes an update to the host: a few numbers on every step, and summaries when it asks for them."""
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tb_layerview._core.kinds import UPDATES, WEIGHTS
-from tb_layerview._measuring import tracing
+from tb_layerview._measuring import jax_meshes, jax_reduction, tracing
 from tb_layerview._measuring.jax_tracing import TRACER
-from tb_layerview._recorder import active, running_step
+from tb_layerview._recorder import active, running_step, traced_calls
 from tb_layerview._session.session import Session
-from tb_layerview.optax._follower import FAILURE, Follower, Numbers, Tensors, Watch, followers_of
+from tb_layerview.optax._follower import FAILURE, Follower, Numbers, Request, Watch, followers_of
 from tb_layerview.optax._layout import Layout
+from tb_layerview.optax._snapshot import BEFORE, Snapshot, Tensors
 
-_PROBE = 16
-_STEP = jax.ShapeDtypeStruct((), np.int32)
 _COPIES = (
-    "The optimizer runs under vmap, pmap or shard_map. What is recorded is that of the first copy or device."
+    "The optimizer runs under vmap or pmap, or under a shard_map that does not show its weights to be shards "
+    "or replicas (check_vma). What is recorded is that of the first copy, or of one in the first process."
 )
+_NO_MESH = (
+    "The step's arguments name no mesh. If it spans several processes, only the one with its first device "
+    "counts the steps. Compile it for global arrays, or under jax.set_mesh."
+)
+_SHARDS = "Weights that differ along a shard_map's axes are recorded with all their shards, and no shape."
 
 
-def deliver(watch: Watch, layout: Layout, tensors: Tensors, numbers: Numbers) -> Any:
-    """In a traced function, a value that is always true, and known only once the tensors have been read."""
-    trained = [tensors.gradients[path] for path in layout.trained if path in tensors.gradients]
-    numbers = numbers._replace(norms=_norms(trained) if trained else None)
-    tensors = _needed(tensors, watch.kinds)
-    if tracing.current():
-        return _Traced(watch, layout).add(numbers, tensors)
-    if session := active.current():
+def deliver(watch: Watch, layout: Layout, tensors: Tensors, numbers: Numbers) -> dict[str, Any]:
+    """The updates to go on with, by path. They have the same values, and wait for the record."""
+    is_traced = tracing.current() is not None
+    if is_traced or not all(getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(tensors)):
+        if traced_calls.is_refused(TRACER):
+            return {}
+        if is_traced:
+            return _traced(watch, layout, tensors, numbers)
+        jax.block_until_ready(_together(watch, layout, tensors, numbers))
+    elif session := active.current():
         with followers_of(session).lock:
             follower = followers_of(session).of(watch, layout)
-            if ticket := follower.begin(jax.device_get(numbers)):
-                follower.complete(ticket, tensors)
-    return None
+            request = follower.begin(jax.device_get(_with_norms(numbers, layout, tensors)))
+            if request.ticket:
+                _at_once(follower, request, Snapshot(layout, watch.kinds, tensors))
+    return {}
 
 
-def _needed(tensors: Tensors, kinds: frozenset[str]) -> Tensors:
-    """What is not recorded need not be kept whole. A little of it shows whether an update was applied."""
-    if WEIGHTS in kinds or UPDATES in kinds:
-        return tensors
-    weights, updates = jax.tree.map(lambda x: x.ravel()[:_PROBE], (tensors.weights, tensors.updates))
-    return tensors._replace(weights=weights, updates=updates)
+def _at_once(follower: Follower, request: Request, snapshot: Snapshot) -> None:
+    for part, item in (*snapshot.gradients(), *snapshot.results()):
+        if part != BEFORE or request.before:
+            reduced = jax_reduction.reduced(np.asarray(_rows({"": item.make()})[""]), item.form)
+            follower.receive(request.ticket, {part: {item.path: reduced}})
+    follower.complete(request.ticket, Snapshot.parts_of(jax.device_get(snapshot.whole())))
 
 
-@jax.jit  # type: ignore[untyped-decorator]
-def _norms(gradients: list[Any]) -> Any:
-    """One pass. Where a square overflows, the host asks for the tensors and takes the norms again."""
+_rows = jax.jit(functools.partial(jax_meshes.automatic, jax_reduction.rows))
+
+
+def _with_norms(numbers: Numbers, layout: Layout, tensors: Tensors) -> Numbers:
+    trained = [path for path in layout.trained if path in tensors.gradients]
+    axes = tuple(layout.forms[path].axes for path in trained)
+    return numbers._replace(norms=_norms(axes, [tensors.gradients[p] for p in trained]) if trained else None)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _norms(axes: Sequence[tuple[Any, ...]], gradients: list[Any]) -> Any:
+    """One pass. Where a square overflows, the host asks for a snapshot and takes the norms from that."""
     real = [jnp.abs(x) if jnp.iscomplexobj(x) else x for x in gradients]
-    return jnp.sqrt(jnp.stack([jnp.sum(jnp.square(x.astype(jnp.float32))) for x in real]))
+    squares = [jnp.sum(jnp.square(x.astype(jnp.float32))) for x in real]
+    return jnp.sqrt(
+        jnp.stack([jax.lax.psum(x, own) if own else x for x, own in zip(squares, axes, strict=True)])
+    )
 
 
-class _Traced:
-    """One update in a traced function. Its host calls use NumPy alone, since JAX may be waiting for them."""
+def _traced(watch: Watch, layout: Layout, tensors: Tensors, numbers: Numbers) -> dict[str, Any]:
+    """Two branches, so that the gradients are let go before the updates are made."""
+    calls = _Calls(watch, layout, tensors)
+    needed = Snapshot(layout, watch.kinds, tensors).tensors
+    # With an operand that changes, no compiler can take a "pure" call out of a loop.
+    changing = [(tensors.weights or tensors.updates)[path].sum() for path in layout.smallest]
+    numbers = _with_norms(numbers, layout, jax.lax.stop_gradient(tensors))
+    answer = calls.of_one_copy(calls.begin, numbers, changing)
+    wanted, read = answer[0] > 0, True
+    if needed.gradients:
+        first = Tensors({}, needed.gradients, {})
+        read = jax.lax.cond(wanted, lambda: calls.of_one_copy(calls.send, answer, first), lambda: True)
 
-    def __init__(self, watch: Watch, layout: Layout) -> None:
-        self._watch, self._layout = watch, layout
+    def second(updates: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        done = calls.of_one_copy(calls.complete, answer, Tensors(needed.weights, {}, updates))
+        return done, _once(done, updates)
+
+    # The updates pass through the branch. Beside it, XLA would keep them twice.
+    done, passed = jax.lax.cond(wanted & read, second, lambda own: (read, own), _once(read, needed.updates))
+    return {**_once(done, {path: x for path, x in tensors.updates.items() if path not in passed}), **passed}
+
+
+_together = jax.jit(_traced, static_argnums=(0, 1))
+"""For an eager update of arrays that several processes share. All must take the same branch."""
+
+
+def _once(true: Any, updates: dict[str, Any]) -> dict[str, Any]:
+    """The same values, not before `true`. So no weight is overwritten before it is read, and none copied."""
+    return {path: jnp.where(true, x, 0) for path, x in updates.items()}
+
+
+class _Calls:
+    """The host calls of one traced update. They use NumPy alone, since JAX may be waiting for them.
+
+    None has an effect. One, even in a branch that is not taken, would put the step on JAX's slow dispatch.
+    """
+
+    def __init__(self, watch: Watch, layout: Layout, tensors: Tensors) -> None:
+        self._watch, self._layout, self._thread = watch, layout, threading.current_thread()
         self._running = running_step.for_call(TRACER.function(), self._next_step)
-        self._axes, self._thread = TRACER.axes(), threading.current_thread()
-        self._has_copies = bool(self._axes)
+        self._copies, self._mesh = TRACER.copies(), jax_meshes.mesh_of(tensors)
+        TRACER.used = TRACER.has_pure_calls = self._copies.first_only = True
+        self._notes = {_SHARDS} if any(form.axes for form in layout.forms.values()) else set()
+        differs = (jax_meshes.varying(x) - {*layout.forms[p].axes} for own in tensors for p, x in own.items())
+        if any(differs) or not all(map(jax_meshes.is_checked, jax_meshes.named_axes())):
+            self._notes.add(_COPIES)
+        if jax.process_count() > 1 and self._mesh.empty and not jax_meshes.named_axes():
+            self._notes.add(_NO_MESH)
+            TRACER.reaches_all = False
 
-    def add(self, numbers: Numbers, tensors: Tensors) -> Any:
-        TRACER.used = TRACER.has_pure_calls = TRACER.copies().first_only = True
-        of_one_copy = jax.custom_batching.custom_vmap(lambda tree: tree)
+    def of_one_copy(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """No derivative is taken of a record, also where one is taken of the optimizer."""
+        return jax_meshes.automatic(
+            lambda *own: function(*self._first(own)), *jax.lax.stop_gradient(operands)
+        )
 
-        # Otherwise both sides of the branch would run for every copy, on every step.
-        @of_one_copy.def_vmap  # type: ignore[untyped-decorator]
-        def first(size: int, batched: list[Any], tree: Any) -> tuple[Any, Any]:
-            self._has_copies = True
-            tree = jax.tree.map(lambda x, has_copies: x[0] if has_copies else x, tree, batched[0])
-            return of_one_copy(tree), jax.tree.map(lambda _: False, tree)
-
-        read = self._call(*of_one_copy((numbers, tensors, TRACER.copy_number())))
-        return None if self._axes else read  # It differs by device, which updates are not allowed to.
-
-    def _call(self, numbers: Numbers, tensors: Tensors, device: Any) -> Any:
-        # With an operand that changes, no compiler can take this "pure" call out of a loop.
-        changing = [x.ravel()[:1] for x in list((tensors.weights or tensors.updates).values())[:1]]
-        # Each operand of a host call costs about as much as all that we do with it, so there is one.
-        parts, structure = jax.tree.flatten((numbers, device, changing))
+    def begin(self, numbers: Numbers, changing: Any) -> Any:
+        """Every process hears of the step. All devices get the first one's `Request`, and its device."""
+        parts, structure = jax.tree.flatten(numbers)
         shapes = [jnp.shape(part) for part in parts]
-        packed = jnp.concatenate([jnp.real(part).astype(jnp.float32).ravel() for part in parts])
+        ends = np.cumsum([2, *map(math.prod, shapes)])
 
-        def begin(vector: Any) -> np.int32:
-            pieces = np.split(np.asarray(vector), np.cumsum([math.prod(shape) for shape in shapes[:-1]]))
-            return self._begin(*structure.unflatten(map(np.reshape, pieces, shapes))[:2])
+        def host(vector: Any) -> Any:
+            device, *pieces, _ = np.split(np.asarray(vector), ends)
+            request = Request()
+            if (session := active.current(self._thread)) and self._copies.hears(*map(int, device)):
+                self._running(session)
+                with followers_of(session).lock, session.guard(FAILURE):
+                    for note in self._notes:
+                        session.notes.add(note)
+                    own = structure.unflatten(map(np.reshape, pieces, shapes))
+                    request = self._follower(session).begin(own, compiled=True)
+            return np.array([*request, *device * bool(request.ticket)], np.int32)
 
-        step = jax.pure_callback(begin, _STEP, packed)
+        # Each operand of a host call costs about as much as all that we do with it, so there is one.
+        def ask(copy: Any, replica: Any, vector: Any) -> Any:
+            vector = jnp.concat([_flat([copy, replica]), vector])
+            return jax.pure_callback(host, jax.ShapeDtypeStruct((4,), np.int32), vector)
 
-        def send() -> Any:
-            if self._axes:  # Nothing reads the result there, so only an effect keeps the call.
-                jax.debug.callback(self._complete, step, tensors)
-                return step
-            # One effect, even in a branch that is not taken, puts every call on JAX's slow dispatch.
-            return jax.pure_callback(self._complete, _STEP, step, tensors)
+        return self._agreed(ask, _flat([*parts, *changing]))
 
-        return jax.lax.cond(step > 0, send, lambda: jnp.zeros_like(step)) >= 0
+    def send(self, answer: Any, tensors: Tensors) -> Any:
+        """The gradients."""
+        snapshot = Snapshot(self._layout, self._watch.kinds, tensors)
+        sent = self._send_rows(answer, snapshot.gradients())
+        return self._tell(Follower.receive, Snapshot.parts_of, answer, sent, snapshot.whole()) >= 0
+
+    def complete(self, answer: Any, tensors: Tensors) -> Any:
+        snapshot = Snapshot(self._layout, self._watch.kinds, tensors)
+        sent = self._send_rows(answer, snapshot.results())
+        return self._tell(Follower.complete, Snapshot.parts_of, answer, sent, snapshot.whole()) >= 0
+
+    def _send_rows(self, answer: Any, wanted: Sequence[tuple[str, jax_reduction.Item]]) -> Any:
+        """One at a time, so that the step needs room for only one."""
+        labels = [(part, item.path, item.form) for part, item in wanted]
+
+        def parts_of(message: Any) -> dict[str, dict[str, Any]]:
+            part, path, form = labels[int(message[0])]
+            return {part: {path: jax_reduction.reduced(message[1], form)}}
+
+        def send(i: Any, sent: Any) -> Any:
+            row = jax_reduction.row_of([item for _, item in wanted], i)
+            return self._tell(Follower.receive, parts_of, answer, sent, (i, row))
+
+        count = jnp.where(answer[1] > 0, len(wanted), sum(part != BEFORE for part, _ in wanted))
+        return jax.lax.fori_loop(0, count, send, jnp.int32(0)) if wanted else jnp.int32(0)
+
+    def _tell(
+        self,
+        method: Callable[..., None],
+        parts_of: Callable[[Any], Any],
+        answer: Any,
+        sent: Any,
+        message: Any,
+    ) -> Any:
+        """Zero, once the device that has the ticket has passed the message on. That is after `sent`."""
+
+        def host(ticket: Any, _: Any, message: Any) -> np.int32:
+            if session := active.current(self._thread):
+                with followers_of(session).lock, session.guard(FAILURE), np.errstate(all="ignore"):
+                    parts = parts_of(jax.tree.map(np.asarray, message))
+                    method(self._follower(session), int(np.asarray(ticket)), parts)
+            return np.int32(0)
+
+        def tell(copy: Any, replica: Any, answer: Any, *own: Any) -> Any:
+            def call() -> Any:
+                return jax.pure_callback(host, jax.ShapeDtypeStruct((), np.int32), answer[0], *own)
+
+            return jax.lax.cond((copy == answer[2]) & (replica == answer[3]), call, lambda: jnp.int32(0))
+
+        return self._agreed(tell, answer, sent, message)
+
+    def _agreed(self, function: Callable[..., Any], *operands: Any) -> Any:
+        copy = self._first(jax_meshes.copy_number(jax_meshes.named_axes()))
+        return jax_meshes.agreed(function, copy, *operands, processes_of=self._mesh)
+
+    def _first(self, tree: Any) -> Any:
+        """Under `vmap`, both sides of a branch would otherwise run for every copy, on every step."""
+        same = jax.custom_batching.custom_vmap(lambda tree: tree)
+
+        @same.def_vmap  # type: ignore[untyped-decorator]
+        def first(size: int, batched: list[Any], tree: Any) -> tuple[Any, Any]:
+            self._notes.add(_COPIES)
+            tree = jax.tree.map(lambda x, has_copies: x[0] if has_copies else x, tree, batched[0])
+            return same(tree), jax.tree.map(lambda _: False, tree)
+
+        return same(tree)
 
     def _follower(self, session: Session) -> Follower:
         return followers_of(session).of(self._watch, self._layout)
@@ -110,17 +233,6 @@ class _Traced:
             return session.step if step is None else step
         return session.step
 
-    def _begin(self, numbers: Numbers, device: Any) -> np.int32:
-        if (session := active.current(self._thread)) and not device:
-            self._running(session)
-            with followers_of(session).lock, session.guard(FAILURE):
-                if self._has_copies:
-                    session.notes.add(_COPIES)
-                return np.int32(self._follower(session).begin(numbers, compiled=True))
-        return np.int32(0)
 
-    def _complete(self, step: Any, tensors: Tensors) -> np.int32:
-        if session := active.current(self._thread):
-            with followers_of(session).lock, session.guard(FAILURE):
-                self._follower(session).complete(int(np.asarray(step)), jax.tree.map(np.asarray, tensors))
-        return np.int32(0)
+def _flat(parts: Sequence[Any]) -> Any:
+    return jnp.concat([jnp.real(part).astype(jnp.float32).ravel() for part in map(jnp.asarray, parts)])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -12,10 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tb_layerview._core import paths
-from tb_layerview._core.kinds import ACTIVATIONS, DATA, WEIGHTS
+from tb_layerview._core.kinds import ACTIVATIONS, DATA, GRADIENTS, UPDATES, WEIGHTS
 from tb_layerview._core.locks import ProcessLock
 from tb_layerview._core.observations import Optimizer
 from tb_layerview._core.paths import PathFilter
+from tb_layerview._measuring.reduced import Reduced
 from tb_layerview._recorder import user_trees
 from tb_layerview._session.budget import SNAPSHOTS
 from tb_layerview._session.notes import Notes
@@ -27,6 +29,7 @@ from tb_layerview._training.step_counter import Moment, StepCounter, Updater, co
 from tb_layerview._training.step_monitor import StepMonitor, monitor_for
 from tb_layerview._training.step_report import GradientNorms, Rate, Sight, StepReport, Timing
 from tb_layerview.optax._layout import Layout, Pytrees, Weight
+from tb_layerview.optax._snapshot import BEFORE, Parts
 
 FAILURE = "Cannot record an update of the optimizer"
 _NO_PARAMS = "update was not given the params."
@@ -53,13 +56,11 @@ class Numbers(NamedTuple):
     own_count: Any
 
 
-class Tensors(NamedTuple):
-    """By the pytree's own paths."""
-
-    weights: dict[str, Any]
-    """Before the update."""
-    gradients: dict[str, Any]
-    updates: dict[str, Any]
+class Request(NamedTuple):
+    ticket: int = 0
+    """Zero if no snapshot is wanted."""
+    before: bool = False
+    """Whether it is to have the weights from before the update."""
 
 
 def moment_of(session: Session | None) -> Moment | None:
@@ -86,16 +87,16 @@ class Followers:
 def followers_of(session: Session) -> Followers:
     def make(watch: Watch, layout: Layout) -> Follower:
         root = watch.selection.root
-        names = user_trees.names_for(session, [paths.join(root, own) for own in layout.shapes])
-        renamed = {own: names.paths[paths.join(root, own)] for own in layout.shapes}
+        names = user_trees.names_for(session, [paths.join(root, own) for own in layout.forms])
+        renamed = {own: names.paths[paths.join(root, own)] for own in layout.forms}
         below = {own: path[len(root) :].strip("/") for own, path in renamed.items()}
         tree = ModelTree.of(layout.model(below), Pytrees(), root, watch.selection)
         for fault in watch.faults:
             session.notes.add(fault)
         session.steps.count_updates()
-        monitor = monitor_for(session, tree, watch.kinds - {ACTIVATIONS, DATA})
+        monitor = monitor_for(session, tree, watch.kinds - {ACTIVATIONS, DATA}, peers=False)
         made = watch.made or Moment(session.start.step - session.steps.moved, [])
-        follower = Follower(monitor, counter_of(session), layout, renamed, made)
+        follower = Follower(monitor, counter_of(session), layout, renamed, made, writes=session.writer.writes)
         session.before_close.insert(0, follower.finish)
         return follower
 
@@ -103,7 +104,11 @@ def followers_of(session: Session) -> Followers:
 
 
 class Follower:
-    """Each update calls `begin`, and then `complete` if that asks for the tensors."""
+    """Each update calls `begin`, and then `receive` and `complete` if that asks for a snapshot.
+
+    All that arrives is of the whole model. So of several processes the one that `writes` decides and records,
+    and the others only count.
+    """
 
     def __init__(
         self,
@@ -112,17 +117,19 @@ class Follower:
         layout: Layout,
         renamed: dict[str, str],
         made: Moment,
+        *,
+        writes: bool,
     ) -> None:
         self.finished = False
-        self._monitor, self._counter, self._paths = monitor, counter, renamed
+        self._monitor, self._counter, self._paths, self._writes = monitor, counter, renamed, writes
         self._trained = tuple(renamed[own] for own in layout.trained)
-        self._shapes = {renamed[own]: shape.shape for own, shape in layout.shapes.items()}
+        self._shapes = {renamed[own]: form.shape for own, form in layout.forms.items()}
         weights = frozenset(hash((path, self._shapes[path])) for path in self._trained)
         self._updater = Updater(monitor.tree.root, weights, self.finish)
         counter.join(self._updater, made)
-        self._waiting: tuple[Step, StepReport] | None = None
+        self._waiting: tuple[Step, StepReport, Parts] | None = None
         self._requests, self._asked_at = 0, 0.0
-        self._broken: tuple[Step, StepReport, Tensors] | None = None
+        self._broken: tuple[Step, StepReport, Parts] | None = None
         """A step with a NaN or Inf, until the next one shows whether the loop has applied it."""
         self._started = False
 
@@ -132,19 +139,21 @@ class Follower:
     def next_step(self) -> int | None:
         return self._counter.next_step(self._updater)
 
-    def begin(self, numbers: Numbers, *, compiled: bool = False) -> int:
-        """A ticket for `complete` if the tensors are wanted, else 0."""
+    def begin(self, numbers: Numbers, *, compiled: bool = False) -> Request:
         monitor, counter, updater = self._monitor, self._counter, self._updater
         if not numbers.is_update:
             counter.has_reached(Phase.BACKWARD)
-            return 0
+            return Request()
         with self._guarded():
-            self._record_waiting(None)  # In an unrolled loop, its tensors may come after this.
+            self._record_waiting()  # In an unrolled loop, its tensors may come after this.
         with self._guarded():
             number, since = self.next_step(), counter.last_seen(updater)
             counter.begin_update(updater)
             if number is None:
-                return 0
+                return Request()
+            if not self._writes:
+                counter.end_update(updater, number)
+                return Request()
             count = None if numbers.own_count is None else int(numbers.own_count)
             norms = numbers.norms
             report = StepReport(
@@ -158,88 +167,111 @@ class Follower:
             )
             counter.end_update(updater, number)
             step = monitor.step_begins(Upcoming(number, imminent=True, since=since))
-            self._waiting = step, report
-            if self._broken or step.snapshot or monitor.is_broken(report) or not self._started:
+            self._waiting = step, report, defaultdict(dict)
+            before = bool(self._broken) or monitor.is_broken(report) or not self._started
+            if before or step.snapshot:
                 self._requests, self._asked_at = self._requests + 1, time.perf_counter()
-                return self._requests
-            self._record_waiting(None)
-        return 0
+                return Request(self._requests, before)
+            self._record_waiting()
+        return Request()
 
-    def complete(self, ticket: int, tensors: Tensors) -> None:
-        if self._waiting and ticket == self._requests:
+    def receive(self, ticket: int, parts: Parts) -> None:
+        """Its arrays are valid only for now."""
+        self._add(ticket, _kept(parts))
+
+    def complete(self, ticket: int, parts: Parts) -> None:
+        if self._add(ticket, parts):
             self._monitor.budget.spend(SNAPSHOTS, time.perf_counter() - self._asked_at)
             with self._guarded():
-                self._record_waiting(Tensors(*map(self._renamed, tensors)))
+                self._record_waiting(complete=True)
 
     def finish(self) -> None:
         if not self.finished:
             self.finished, last = True, self._counter.last_seen(self._updater)
             self._counter.leave(self._updater)
             with self._guarded():
-                self._record_waiting(None)
-                self._record_broken(None)
+                self._record_waiting()
+                self._record_broken({})
                 self._monitor.close(last, None)
 
-    def _renamed(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
-        return {path: tensors[own] for own, path in self._paths.items() if own in tensors}
+    def _add(self, ticket: int, parts: Parts) -> bool:
+        if self._waiting is None or ticket != self._requests:
+            return False
+        for part, tensors in parts.items():
+            self._waiting[2][part].update((self._paths[own], x) for own, x in tensors.items())
+        return True
 
-    def _record_waiting(self, tensors: Tensors | None) -> None:
+    def _record_waiting(self, *, complete: bool = False) -> None:
         waiting, self._waiting = self._waiting, None
         if waiting is None:
             return
-        step, report = waiting
-        self._record_broken(tensors)
-        if tensors and not self._started:
+        step, report, parts = waiting if complete else (*waiting[:2], defaultdict(dict))
+        self._record_broken(parts[BEFORE])
+        if complete and not self._started:
             self._started = True
-            if not tensors.weights:
+            if not parts[BEFORE]:
                 lost, root = self._monitor.kinds & {WEIGHTS}, self._monitor.tree.root
                 self._monitor.notes.missing(lost, _NO_PARAMS, root or None)
-        if tensors and report.norms and not math.isfinite(report.norms.total):
-            report = replace(report, norms=self._exact_norms(tensors.gradients))
-        if tensors and self._monitor.is_broken(report):
-            kept = Tensors(*({path: np.array(x) for path, x in each.items()} for each in tensors))
-            self._broken = step, report, kept
+        if complete and report.norms and not math.isfinite(report.norms.total):
+            norms = np.array([_norm(parts[GRADIENTS][path]) for path in self._trained])
+            report = replace(report, norms=GradientNorms.of_weights(self._trained, norms))
+        if complete and self._monitor.is_broken(report):
+            self._broken = step, report, _kept(parts)
         else:
-            self._record(step, report, tensors or Tensors({}, {}, {}))
+            self._record(step, report, parts)
 
-    def _exact_norms(self, gradients: Mapping[str, Any]) -> GradientNorms:
-        """In float64, where no square of a finite gradient overflows."""
-        norms = [np.linalg.norm(np.abs(gradients[path]).astype(np.float64)) for path in self._trained]
-        return GradientNorms.of_weights(self._trained, np.array(norms))
-
-    def _record_broken(self, following: Tensors | None) -> None:
+    def _record_broken(self, following: Mapping[str, Any]) -> None:
         """Loss scaling leaves such an update out, within the optimizer or after it."""
         broken, self._broken = self._broken, None
         if broken:
             step, report, own = broken
-            skipped = not any(update.any() for update in own.updates.values())
-            if following and following.weights:
-                skipped = all(np.array_equal(x, following.weights[path]) for path, x in own.weights.items())
+            skipped = not any(map(_norm, own[UPDATES].values()))
+            if following:
+                skipped = all(_are_same(x, following[path]) for path, x in own[BEFORE].items())
             self._record(step, replace(report, skipped=skipped), own)
 
-    def _record(self, step: Step, report: StepReport, tensors: Tensors) -> None:
-        monitor, tree, (weights, gradients, updates) = self._monitor, self._monitor.tree, tensors
-        trained = [] if report.skipped else [path for path in self._trained if path in updates]
+    def _record(self, step: Step, report: StepReport, parts: Parts) -> None:
+        monitor, tree = self._monitor, self._monitor.tree
 
-        def before(weight: Weight) -> Any:
-            return weights.get(weight.path(tree))
+        def reader(part: str) -> Callable[[Weight], Any] | None:
+            return (lambda weight: parts[part].get(weight.path(tree))) if parts[part] else None
 
-        def after(weight: Weight) -> Any:
-            path = weight.path(tree)
-            if path not in weights or path not in trained:
-                return weights.get(path)
-            return (weights[path] + updates[path]).astype(weights[path].dtype)
+        def trained(part: str) -> dict[str, Any]:
+            applied = self._trained if step.snapshot and not report.skipped else ()
+            return {path: parts[part][path] for path in applied if path in parts[part]}
 
-        own = {path: gradients[path] for path in trained if path in gradients}
-        sight = Sight() if step.inspected and updates else None
-        report = replace(
-            report, gradients=own, sight=sight, weights=before if weights else None, changing=trained
+        sight = Sight() if step.inspected and parts[UPDATES] else None
+        monitor.gradients_ready(
+            step, replace(report, gradients=trained(GRADIENTS), sight=sight, weights=reader(BEFORE))
         )
-        monitor.gradients_ready(step, report)
-        given = {path: updates[path] for path in trained if step.snapshot and not weights}
-        monitor.update_done(step, after if updates else None, given)
+        after = reader(BEFORE if report.skipped else WEIGHTS)
+        # Without weights the updates still count.
+        monitor.update_done(
+            step, after or ((lambda weight: None) if parts[UPDATES] else None), trained(UPDATES)
+        )
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
         with self._monitor.guarded(failure=FAILURE), np.errstate(all="ignore"):
             yield
+
+
+def _kept(parts: Parts) -> Parts:
+    return {
+        part: {path: x if isinstance(x, Reduced) else np.array(x) for path, x in tensors.items()}
+        for part, tensors in parts.items()
+    }
+
+
+def _norm(tensor: Any) -> float:
+    """In float64, where no square of a finite gradient overflows. A summary does not tell Inf from NaN."""
+    if not isinstance(tensor, Reduced):
+        return float(np.linalg.norm(np.abs(tensor).astype(np.float64)))
+    total = tensor.summary.tally
+    n, _, _, mean, std = total.moments
+    return math.sqrt(n) * math.hypot(mean, std) if n == total.size else math.nan
+
+
+def _are_same(a: Any, b: Any) -> bool:
+    """Not if they have a NaN."""
+    return a.checksum == b.checksum and _norm(a) >= 0 if isinstance(a, Reduced) else np.array_equal(a, b)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +14,8 @@ import numpy as np
 
 from tb_layerview._core import paths
 from tb_layerview._core.tree import Node
-from tb_layerview._measuring import flax_paths, trees
+from tb_layerview._measuring import flax_paths, jax_meshes, trees
+from tb_layerview._measuring.jax_reduction import Form
 from tb_layerview._training.model_tree import ModelTree
 from tb_layerview.optax import _dependence, _internals
 
@@ -38,8 +38,15 @@ def is_floating(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and hasattr(leaf, "shape") and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
-def shapes_of(tensors: Mapping[str, Any]) -> dict[str, Any]:
-    return {path: jax.ShapeDtypeStruct(x.shape, x.dtype) for path, x in tensors.items()}
+def forms_of(weights: Mapping[str, Any], gradients: Mapping[str, Any]) -> dict[str, Form]:
+    """A weight that differs along a manual axis is a shard, unless a gradient shows it to be a replica."""
+    varying, axes = jax_meshes.varying, jax_meshes.named_axes()
+    differs = {path: varying(x) if axes else frozenset() for path, x in weights.items()}
+    replicas = {a for p, x in gradients.items() for a in differs.get(p, ()) if a not in varying(x)}
+    return {
+        path: Form.of(x, tuple(a for a in axes if a in differs.get(path, ()) and a not in replicas))
+        for path, x in {**gradients, **weights}.items()
+    }
 
 
 def moving(optimizer: Any, gradients: Any, state: Any, params: Any, extra: Mapping[str, Any]) -> set[str]:
@@ -87,7 +94,7 @@ def in_model_order(own: Sequence[str], declared: Sequence[str], gradients: Mappi
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    shape: Any
+    form: Form
     trainable: bool
 
     def path(self, tree: ModelTree) -> str:
@@ -95,20 +102,21 @@ class Weight:
 
 
 class Layout:
-    def __init__(self, shapes: Mapping[str, Any], moved: Collection[str]) -> None:
-        self.shapes = shapes
+    def __init__(self, forms: Mapping[str, Form], moved: Collection[str]) -> None:
+        self.forms = forms
         """By the pytree's own paths, in the order of the model."""
-        self.trained = [path for path in shapes if path in moved]
+        self.trained = [path for path in forms if path in moved]
+        self.smallest = sorted(self.trained, key=lambda path: forms[path].size or np.inf)[:1]
 
     def model(self, renamed: Mapping[str, str]) -> dict[str, Any]:
         """Nested dictionaries of `Weight`, under the paths that stand for the pytree's own."""
         root: dict[str, Any] = {}
         trained = set(self.trained)
-        for own, shape in self.shapes.items():
+        for own, form in self.forms.items():
             layer, (*above, name) = root, renamed[own].split("/")
             for part in above:
                 layer = layer.setdefault(part, {})
-            layer[name] = Weight(shape, own in trained)
+            layer[name] = Weight(form, own in trained)
         return root
 
 
@@ -127,8 +135,9 @@ class Pytrees:
         return Node(path, type=named[1] if named else None)
 
     def weight_node(self, layer: Any, name: str, weight: Any, path: str) -> Node:
-        shape = weight.shape.shape
-        return Node(path, "weight", str(weight.shape.dtype), math.prod(shape), weight.trainable, shape)
+        form = weight.form
+        shape = form.shape if form.shards == 1 else None
+        return Node(path, "weight", str(form.dtype), form.size, weight.trainable, shape)
 
     def unit_axis(self, layer: Any, rank: int) -> None:
         return None

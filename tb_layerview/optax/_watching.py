@@ -17,7 +17,8 @@ from tb_layerview._core.paths import PathFilter
 from tb_layerview._measuring import tracing, trees
 from tb_layerview._recorder import active
 from tb_layerview.optax import _delivery, _internals, _layout
-from tb_layerview.optax._follower import FAILURE, Numbers, Tensors, Watch, moment_of
+from tb_layerview.optax._follower import FAILURE, Numbers, Watch, moment_of
+from tb_layerview.optax._snapshot import Tensors
 
 
 def watch(
@@ -70,11 +71,10 @@ class _Watched:
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
         gradients = updates
         updates, after = self._optimizer.update(gradients, state, params, **extra)
-        if active.current() or tracing.current():
+        # Processes that share the arrays must all run the same, whichever of them has a recorder.
+        if active.current() or tracing.current() or jax.process_count() > 1:
             with self._guard(FAILURE):
-                if (read := self._report(gradients, state, params, extra, updates, after)) is not None:
-                    # The weights are then overwritten after they are read, and XLA keeps no copy of them.
-                    updates = jax.tree.map(lambda x: _once(read, x), updates)
+                updates = self._report(gradients, state, params, extra, updates, after)
         return updates, after
 
     def _note(self, reason: str, path: str | None) -> None:
@@ -87,28 +87,23 @@ class _Watched:
     ) -> Any:
         is_update, averaged = _internals.accumulated(self._optimizer, gradients, state, after)
         tensors = Tensors(*(_layout.leaves(_fast(tree)) for tree in (params, averaged, updates)))
-        shapes = _layout.shapes_of({**tensors.gradients, **tensors.weights})
-        key = tuple(shapes.items()), tuple(tensors.gradients)
+        forms = _layout.forms_of(tensors.weights, tensors.gradients)
+        key = tuple(forms.items()), tuple(tensors.gradients)
         if key not in self._layouts:
             moving = set(tensors.gradients)
             with self._guard("Cannot tell which weights the optimizer holds still"):
                 moving = _layout.moving(self._optimizer, gradients, state, params, extra)
-            order = _layout.in_model_order(list(shapes), self._declared, tensors.gradients)
-            self._layouts[key] = _layout.Layout({path: shapes[path] for path in order}, moving)
+            order = _layout.in_model_order(list(forms), self._declared, tensors.gradients)
+            self._layouts[key] = _layout.Layout({path: forms[path] for path in order}, moving)
         rate = None
         with self._guard("Cannot read the learning rate"):
             rate = _internals.learning_rate(self._optimizer, state, after)
-        # No derivative is taken of a record, also where one is taken of the optimizer.
         numbers = Numbers(None, rate, is_update, _internals.count(state))
-        tensors, numbers = jax.lax.stop_gradient((tensors, numbers))
         if GRADIENTS not in self._settings.kinds:
             tensors = tensors._replace(gradients={})
-        return _delivery.deliver(self._settings, self._layouts[key], tensors, numbers)
-
-
-def _once(true: Any, update: Any) -> Any:
-    """The same value, which cannot be computed before `true` is."""
-    return jax.numpy.where(true, update, 0) if _layout.is_floating(update) else update
+        passed = _delivery.deliver(self._settings, self._layouts[key], tensors, numbers)
+        by_identity = {id(tensors.updates[path]): x for path, x in passed.items()}
+        return jax.tree.map(lambda x: by_identity.get(id(x), x), updates) if passed else updates
 
 
 def _fast(tree: Any) -> Any:

@@ -19,8 +19,8 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def assert_describes(histogram, *arrays, bins=0.0):
-    """`bins` is the share of the elements by which a cumulative count may be off."""
+def assert_describes(histogram, *arrays, bins=0.0, ranks=0.005):
+    """`bins` is the share of the elements by which a cumulative count may be off, and `ranks` a quantile."""
     true = summarize(np.concatenate([np.ravel(array).astype(np.float64) for array in arrays]))
     found, finite = histogram.statistics, true.finite
     assert found[:3] == (true.count, true.zeros, true.count - len(finite))
@@ -35,5 +35,5 @@ def assert_describes(histogram, *arrays, bins=0.0):
     assert abs(found.mean - true.mean) <= 1e-4 * true.std
     assert abs(found.std - true.std) <= 1e-4 * true.std
     levels = np.linspace(0, 1, len(histogram.knots))
-    assert (histogram.knots >= true.quantile(levels - 0.005, "lower")).all()
-    assert (histogram.knots <= true.quantile(levels + 0.005, "higher")).all()
+    assert (histogram.knots >= true.quantile(levels - ranks, "lower")).all()
+    assert (histogram.knots <= true.quantile(levels + ranks, "higher")).all()

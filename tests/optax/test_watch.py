@@ -213,9 +213,12 @@ def test_two_named_optimizers_share_the_steps(tmp_path):
         assert found.l2[-1] == pytest.approx(norm_of(carries[name][0]["params"]["head"]["kernel"]), 1e-4)
 
 
-def test_under_vmap_the_first_copy_is_recorded_with_a_note(tmp_path):
+@pytest.mark.parametrize("axis", [None, "copies"])
+def test_under_vmap_the_first_copy_is_recorded_with_a_note(tmp_path, axis):
     optimizer, params = watch(optax.sgd(0.1)), {"w": jnp.ones(4)}
-    update = jax.jit(jax.vmap(lambda g: optimizer.update({"w": g}, optimizer.init(params), params)[0]))
+    update = jax.jit(
+        jax.vmap(lambda g: optimizer.update({"w": g}, optimizer.init(params), params)[0], axis_name=axis)
+    )
     with lv.Recorder(tmp_path) as rec:
         updates = update(X[0])
     run = lv.read_run(tmp_path)
@@ -248,7 +251,7 @@ def test_extra_arguments_reach_the_optimizer_and_a_plateau_shows_in_the_rate(tmp
     assert lv.read_run(tmp_path).scalars("learning_rate").values == pytest.approx(sizes)
 
 
-def test_a_plain_step_has_one_host_callback_and_one_branch():
+def test_a_plain_step_has_one_host_callback_and_two_branches():
     def primitives(jaxpr):
         for equation in jaxpr.eqns:
             yield equation.primitive.name
@@ -259,6 +262,7 @@ def test_a_plain_step_has_one_host_callback_and_one_branch():
     names = list(primitives(jax.make_jaxpr(optimizer.update)(params, optimizer.init(params), params).jaxpr))
     assert [n for n in names if "callback" in n or n in ("cond", "while", "scan")] == [
         "pure_callback",
+        "cond",
         "cond",
     ]
 
@@ -306,8 +310,14 @@ def test_gradients_alone(tmp_path):
     assert run.histogram_paths() == run.histogram_paths(kind="updates") == run.notes == []
 
 
-def test_several_devices():
-    run_jax("tests.optax.devices", "--xla_force_host_platform_device_count=2")
+def test_summaries_and_costs_on_several_devices():
+    run_jax(
+        "tests.optax.devices", "--xla_force_host_platform_device_count=8 --xla_backend_optimization_level=0"
+    )
+
+
+def test_without_a_cpu_backend_training_goes_on_and_a_note_says_why(tmp_path):
+    run_jax("tests.optax.no_cpu", "", tmp_path)
 
 
 @pytest.mark.parametrize(

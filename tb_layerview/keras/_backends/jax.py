@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 from tb_layerview._measuring.jax_adapter import ADAPTER
+from tb_layerview._measuring.jax_tracing import TRACER
 from tb_layerview.keras import _internals
 from tb_layerview.keras._backends import base
 
@@ -115,7 +116,8 @@ class Jax(base.Backend):
         return tensor
 
     def relay(self, tensor: Any, region: Any, receive: Callable[[Any], None]) -> None:
-        jax.debug.callback(lambda array: receive(np.array(array)), tensor)
+        if TRACER.forbidding_function() is None:
+            jax.debug.callback(lambda array: receive(np.array(array)), tensor)
 
     def await_step(self, state: Any) -> None:
         jax.block_until_ready(state)
