@@ -240,15 +240,19 @@ class Follower:
             applied = self._trained if step.snapshot and not report.skipped else ()
             return {path: parts[part][path] for path in applied if path in parts[part]}
 
-        sight = Sight() if step.inspected and parts[UPDATES] else None
-        monitor.gradients_ready(
-            step, replace(report, gradients=trained(GRADIENTS), sight=sight, weights=reader(BEFORE))
+        sight, updates = Sight() if step.inspected and parts[UPDATES] else None, trained(UPDATES)
+        whole = [path for path, x in updates.items() if path in parts[BEFORE] and not isinstance(x, Reduced)]
+        own = replace(
+            report, gradients=trained(GRADIENTS), sight=sight, weights=reader(BEFORE), changing=whole
         )
-        after = reader(BEFORE if report.skipped else WEIGHTS)
+        monitor.gradients_ready(step, own)
+        for path in whole:
+            del updates[path]
         # Without weights the updates still count.
-        monitor.update_done(
-            step, after or ((lambda weight: None) if parts[UPDATES] else None), trained(UPDATES)
+        after = reader(BEFORE if report.skipped else WEIGHTS) or (
+            (lambda _: None) if parts[UPDATES] else None
         )
+        monitor.update_done(step, after, updates)
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:

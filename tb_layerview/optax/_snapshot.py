@@ -56,10 +56,10 @@ class Snapshot:
 
     @staticmethod
     def parts_of(whole: Tensors) -> Parts:
-        """On the host."""
+        """On the host. The updates are the optimizer's, as the engine takes the weights' change itself."""
         weights, gradients, updates = whole
-        paths = {GRADIENTS: gradients, UPDATES: updates, WEIGHTS: weights, BEFORE: weights}
-        return {part: {path: _made(part, whole, path) for path in own} for part, own in paths.items()}
+        after = {path: _made(WEIGHTS, whole, path) for path in weights}
+        return {GRADIENTS: gradients, UPDATES: updates, WEIGHTS: after, BEFORE: weights}
 
     def _items(self, part: str, paths: Collection[str]) -> list[tuple[str, Item]]:
         make = functools.partial(_made, part, self.tensors)
