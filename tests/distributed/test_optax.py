@@ -11,7 +11,7 @@ from tests.distributed.jobs import assert_same_scalar, assert_same_tensors, free
 
 pytestmark = pytest.mark.slow
 
-ON_DEVICES = ["automatic", "explicit", "partly_manual", "manual", "pmap"]
+ON_DEVICES = ["explicit", "partly_manual", "manual", "pmap", "eager"]
 ON_HOSTS = ["automatic", "partly_manual", "eager", "unnamed"]
 CASES = [*ON_DEVICES, *(f"hosts-{case}" for case in ON_HOSTS)]
 NOTES = {"manual": "all their shards", "pmap": "first copy", "hosts-unnamed": "name no mesh"}
