@@ -81,7 +81,8 @@ def test_the_wheel_has_the_stable_abi_and_ships_the_kernel_the_tab_and_the_demos
     assert all(name.startswith("tb_layerview") for name in names)
 
 
-@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
+# The wheel is built from the sdist, and the next test installs the sdist itself.
+@pytest.mark.parametrize("form", ["wheel", "git"])
 def test_the_tab_works_without_a_framework(tmp_path, forms, scripts, form):
     run(scripts / "pip", "install", "-q", "--no-compile", "--no-deps", "--force-reinstall", forms[form])
     with lv.Recorder(tmp_path / "run") as recorder:
