@@ -48,6 +48,7 @@ _SHAPES = [
         r"(?i)(?P<kept>[?&]([\w-]{0,20}signature|sig|key|code)=)[^\s&'\")]+",
         r"(?P<kept>hooks\.slack\.com/\w+/|/api/webhooks/|\.office\.com/webhook\w*/|telegram\.org/bot)[\w/:@-]+",
         r"(?P<kept>\b[Bb]earer +)[\w.~+/=-]{6,}",
+        r"(?P<kept>\blogin +(--?[\w-]+ +){0,4})(?=[\w-]{0,40}\d)\w[\w-]{15,}",
         r"(?i)(?P<kept>\bcookie: *)[^\n'\"]+",
         r"(?P<kept>(?<!\S)(-u|--user)[ =][^\s:]+:)\S+",
         r"\b(hf_|api_org_|gh[pousr]_|gsk_|r8_|npm_|[sr]k_(live|test)_|dapi)[A-Za-z0-9]{20,}",
@@ -96,6 +97,8 @@ def _cleaned(name: str, value: Any) -> Any:
         return value
     if _names_a_credential(name) or (isinstance(value, str) and _is_secret(name, value)):
         return REMOVED
+    if isinstance(value, dict) and _may_be_secret(name):
+        value = {inner: _cleaned(name, x) if isinstance(x, str) else x for inner, x in value.items()}
     if isinstance(value, dict):
         return value if _VOCABULARY.search(name) else without_secrets(value)
     if isinstance(value, list):

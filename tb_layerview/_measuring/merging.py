@@ -39,6 +39,8 @@ class Workers(Protocol):
     @property
     def together(self) -> bool: ...
 
+    def expect_all(self) -> None: ...
+
     def merge(self, topic: str, own: _T, combine: Callable[[list[_T]], _T]) -> _T | None: ...
 
     def broadcast(self, topic: str, own: _T) -> _T | None: ...
@@ -65,6 +67,7 @@ def histograms(
 
 def norms(group: Workers, own: Sequence[float]) -> list[float] | None:
     """For the chief, the L2 norms over all workers' shards. Another stage of a pipeline has others."""
+    group.expect_all()
     size, combine = str(len(own)), by_key(lambda each: list(map(math.hypot, *each)))
     merged = group.merge("norms", {size: list(own)}, combine)
     return merged[size] if merged else None

@@ -32,6 +32,13 @@ def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
     return found
 
 
+def fragments(tensors: Mapping[str, Any]) -> set[str]:
+    """The paths of parameters of which an engine has left only a part here, that looks like a whole."""
+    flat = [path for path, x in tensors.items() if getattr(x, "_fsdp_flattened", False)]
+    found = {path for path, x in tensors.items() if hasattr(x, "ds_numel") and x.numel() != x.ds_numel}
+    return found.union(flat if all(tensors[path].dim() == 1 for path in flat) else ())
+
+
 def _visit(value: Any, path: str, strict: bool, found: dict[str, Any], depth: int) -> None:
     if depth > limits.MAX_PATH_DEPTH:
         raise ArgumentError(

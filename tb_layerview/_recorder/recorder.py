@@ -27,6 +27,10 @@ from tb_layerview._session.session import Session
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+_FRAGMENTS = (
+    "Parameters that ZeRO-3 or FSDP1 has cut up are left out of log_tensors. watch records them whole."
+)
+
 
 class Recorder:
     """Writes one run to `log_dir`. It is safe to call from several threads.
@@ -209,6 +213,9 @@ def log_tensors(session: Session, tree: object, kind: object, step: object, spli
                 f"The entry {path!r} is being traced and has no value yet. Inside compiled code, call "
                 "tb_layerview.log_tensors instead of the recorder's method."
             )
+    if fragments := trees.fragments(tensors):
+        session.notes.warn(_FRAGMENTS)
+        tensors = {path: value for path, value in tensors.items() if path not in fragments}
     user_trees.add(session, tensors, *checked, of_jax=user_trees.is_of_jax(tensors))
     if split == "train":
         stalled_step.count(session, (f"{path} ({kind})" for path in tensors), checked[1])

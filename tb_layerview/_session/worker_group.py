@@ -23,6 +23,9 @@ from tb_layerview._session import workers
 PATIENCE = 120.0
 """Seconds. Well under the ten minutes after which NCCL gives up on a worker."""
 
+_ALL, _MERGING = b"all", b"merging"
+"""What a worker has ended."""
+
 _T = TypeVar("_T")
 _serial = itertools.count()
 
@@ -50,11 +53,13 @@ class WorkerGroup:
         self._stop: tuple[int, int | None] = (-1, None)
         """The latest step that the chief has decided on, and the step at which all stop."""
         self._pid: int | None = os.getpid()
+        self._merges = True
         self._try(lambda: self._store.put(f"{self._prefix}here.{self.rank}", b"1"))
 
     @property
     def together(self) -> bool:
-        return self._pid == os.getpid()
+        """Whether messages still merge. Decisions outlast that, so that all stop on one step."""
+        return self._merges and self._pid == os.getpid()
 
     @functools.cached_property
     def is_complete(self) -> bool:
@@ -115,7 +120,7 @@ class WorkerGroup:
                 self._send(f"{key}.{self.rank}", _pack(merged), self._parent)
             return None if self.rank else merged
 
-        return self._try(run)
+        return self._try(run, merging=True)
 
     def broadcast(self, topic: str, own: _T) -> _T | None:
         """The chief's message, or None after a failure."""
@@ -127,45 +132,63 @@ class WorkerGroup:
                 self._store.put(f"{self._prefix}{key}.{child}", data)
             return cast(_T, _unpack(data))
 
-        return self._try(run)
+        return self._try(run, merging=True)
+
+    def expect_all(self) -> None:
+        """After a step that all have made together, one that has no session will not open it."""
+        if self.together and self.rank == 0 and not self.is_complete:
+            self.part("some worker has no recorder")
+
+    def part(self, cause: str | None) -> None:
+        """Ends the merging, as after a fault that may have made this worker skip a message."""
+        if self.together:
+            self._merges = False
+            self._say_gone(_MERGING)
+            if cause:
+                self._complain(
+                    f"The workers no longer record together ({cause}), so sharded tensors are left out. "
+                    "Every worker must open the same recorders and log the same sharded tensors."
+                )
 
     def leave(self) -> None:
         """Tells the others not to wait for this worker again."""
-        if self.together:
+        if self._pid == os.getpid():
             self._pid = None
-            with contextlib.suppress(*self._store.errors):  # It ends with the process that hosts it.
-                self._store.put(f"{self._prefix}gone.{self.rank}", b"1")
+            self._say_gone(_ALL)
+
+    def _say_gone(self, what: bytes) -> None:
+        with contextlib.suppress(*self._store.errors):  # It ends with the process that hosts it.
+            self._store.put(f"{self._prefix}gone.{self.rank}", what)
 
     def _round(self, topic: str) -> str:
         self._rounds[topic] += 1
         return f"{topic}.{self._rounds[topic]}"
 
-    def _try(self, action: Callable[[], _T]) -> _T | None:
-        if not self.together:
+    def _try(self, action: Callable[[], _T], *, merging: bool = False) -> _T | None:
+        if self._pid != os.getpid() or (merging and not self._merges):
             return None
         with attempt() as outcome:
             return action()
-        self.leave()
+        error, cause = outcome.error, None
         # A chief that has finished is no fault, and its own warning covers one that has given up.
-        if outcome.error and (self.rank == 0 or isinstance(outcome.error, TimeoutError)):
-            cause = outcome.error if isinstance(outcome.error, _GoneError) else cause_of(outcome.error)
-            self._complain(
-                f"The workers no longer record together ({cause}), so sharded tensors are left out. "
-                "Every worker must open the same recorders and log the same sharded tensors."
-            )
+        if error and (self.rank == 0 or isinstance(error, TimeoutError)):
+            cause = str(error) if isinstance(error, _GoneError) else cause_of(error)
+        self.part(cause)
+        if not merging:
+            self.leave()
         return None
 
     def _send(self, key: str, message: bytes, rank: int) -> None:
-        if self._is_gone(rank):
+        if self._is_gone(rank, _ALL, _MERGING):
             raise _GoneError(f"worker {rank} has stopped recording")
         self._store.put(self._prefix + key, message)
 
     def _take(self, key: str, rank: int) -> bytes:
-        message = self._await(key, rank, bytes)
+        message = self._await(key, rank, bytes, _MERGING)
         self._store.delete(self._prefix + key)
         return message
 
-    def _await(self, key: str, rank: int, read: Callable[[bytes], _T | None]) -> _T:
+    def _await(self, key: str, rank: int, read: Callable[[bytes], _T | None], *endings: bytes) -> _T:
         deadline, pause, gone = time.monotonic() + PATIENCE, 1e-4, False
         while True:
             data = self._store.get(self._prefix + key)
@@ -177,10 +200,10 @@ class WorkerGroup:
                 raise TimeoutError(f"worker {rank} did not answer in {PATIENCE:g} seconds")
             time.sleep(pause)
             pause = min(1.5 * pause, 0.02)
-            gone = pause > 5e-3 and self._is_gone(rank)
+            gone = pause > 5e-3 and self._is_gone(rank, _ALL, *endings)
 
-    def _is_gone(self, rank: int) -> bool:
-        return self._store.get(f"{self._prefix}gone.{rank}") is not None
+    def _is_gone(self, rank: int, *endings: bytes) -> bool:
+        return self._store.get(f"{self._prefix}gone.{rank}") in endings
 
 
 def _pack(message: Any) -> bytes:

@@ -12,14 +12,16 @@ from tb_layerview._session.notes import Notes
 from tb_layerview._training.step import Step
 from tb_layerview._training.step_report import FiniteFlags, GradientNorms, Origin, SecondLook, StepReport
 
+_ELSEWHERE = "The first NaN or Inf is in all the gradients, so it may have come from any worker's batch."
 _MOST_LOOKS = 3
 """A step that was repeated may turn out to be sound."""
 
 
 class FirstNonFinite:
-    def __init__(self, notes: Notes) -> None:
+    def __init__(self, notes: Notes, *, alone: bool) -> None:
+        """Unless the worker is `alone`, its gradients are also of batches whose loss it does not know."""
         self.found = False
-        self._notes = notes
+        self._notes, self._alone = notes, alone
         self._looks = 0
         self._by_design: set[str] | None = None
         """The layers that have given -Inf on a sound step, as masks do. None before the first such step."""
@@ -86,6 +88,9 @@ class FirstNonFinite:
 
         norms = report.unclipped_norms or report.norms
         partly_sound = norms is not None and bool(np.isfinite(norms.values).any())
+        if not (self._alone or partly_sound) and (sound_loss or loss is None):
+            self._notes.add(_ELSEWHERE)
+            return Origin("unknown"), False
         if norms is not None and (sound_loss or (loss is None and partly_sound)):
             return Origin("backward", _last_broken(norms)), True
         return Origin("loss" if look.repeated or report.flags is not None else "unknown"), False

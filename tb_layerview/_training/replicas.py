@@ -27,7 +27,7 @@ class ReplicaCheck:
 
     def compare(self, step: int, tree: ModelTree, read: Read) -> list[Replicas | Note]:
         """Every worker calls this on the same steps, and the first one gets the result."""
-        if not self._group.is_complete:
+        if not self._group.is_complete or all(read(weight) is None for weight in tree.weights.values()):
             return []
         now = _checksums(tree, read)
         own = {path: [first, now[path]] for path, first in self._first.items() if path in now}

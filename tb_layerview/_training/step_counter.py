@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -64,15 +64,29 @@ class StepCounter:
         self._updaters.remove(updater)
         self._wake(updater)
 
-    def series_of(self, updater: Updater, weights: frozenset[int], taken: Collection[int] = ()) -> int:
-        """The number of an optimizer's scalars. One that replaces another continues that one's."""
+    def series_of(
+        self,
+        updater: Updater,
+        weights: frozenset[int],
+        taken: Collection[int] = (),
+        alive: Container[int] | None = None,
+    ) -> int:
+        """The number of an optimizer's scalars. One that replaces another continues that one's.
+
+        It does so too if none of the other's weights is among those still `alive` in the model.
+        """
         known = self._series[updater.model]
         peers = (each for each in self._updaters if each.model == updater.model and each.weights != weights)
         taken = {*taken, *(each.series for each in peers if each is not updater)}
         free = (
             n
             for n, others in enumerate(known, 1)
-            if n not in taken and (others & weights or others == weights)
+            if n not in taken
+            and (
+                others & weights
+                or others == weights
+                or (alive is not None and not any(x in alive for x in others))
+            )
         )
         updater.series = next(free, len(known) + 1)
         known[updater.series - 1 : updater.series] = [weights]

@@ -69,7 +69,10 @@ def monitor_for(
         session.before_flush.append(peaks.flush)
         return peaks
 
-    peaks, first = session.extension(GradientPeaks, make_peaks), FirstNonFinite(notes)
+    peaks, first = (
+        session.extension(GradientPeaks, make_peaks),
+        FirstNonFinite(notes, alone=session.group is None),
+    )
     scalars = StepScalars(session.scalars, tree.root, write)
     return StepMonitor(
         Snapshots(session.tensors, notes, kinds, tree),

@@ -28,7 +28,7 @@ class ModuleHooks(Hearing):
         self._patches.enter_context(_patches.refusing_hooks(self._detached))
         self.follow()
 
-    def follow(self) -> None:
+    def follow(self, *, anew: bool = False) -> None:
         """After a walk: the model may have been moved, or have other layers."""
         tree, kinds = self.monitor.tree, self.monitor.kinds
         self._modules = list(map(id, self.root.modules()))
@@ -40,7 +40,8 @@ class ModuleHooks(Hearing):
         self.devices = list(dict.fromkeys(weight.device for weight in tree.all_weights.values()))
         types = [device.type for device in self.devices if torch.amp.is_autocast_available(device.type)]
         self.device_type = next((each for each in types if each != "cpu"), "cpu")
-        if [(p, id(m)) for p, m in tree.all_layers.items()] != [(p, id(m)) for p, m in self._layers.items()]:
+        now, before = ([(p, id(m)) for p, m in each.items()] for each in (tree.all_layers, self._layers))
+        if anew or now != before:
             self._detach()
             self._layers, self.masks = tree.all_layers, masked_modules(tree) if ACTIVATIONS in kinds else {}
             self._entries = [Entry(self, module, path) for path, module in _entry_points(tree, tree.root)]

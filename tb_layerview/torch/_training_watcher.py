@@ -182,7 +182,8 @@ class TrainingWatcher(Watcher):
         if (step.snapshot and not step.repeats) or not monitor.tree.built:
             self._walk_again()
         holding, tree = self._holdings.of(outer), monitor.tree
-        series = counter.series_of(self.updater, ids := holding.ids, [each.series for each in self._updates])
+        ids, taken = holding.ids, [each.series for each in self._updates]
+        series = counter.series_of(self.updater, ids, taken, tree.path_of)
         self._updates.append(_Update(_weakly(outer), ids, series))
         self.updater.weights |= ids
         changing, gradients, read_norms, scale = self._gradients.take(

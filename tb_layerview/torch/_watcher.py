@@ -21,6 +21,7 @@ from tb_layerview._training.step_counter import StepCounter
 from tb_layerview._training.step_monitor import StepMonitor
 from tb_layerview._training.step_report import StepReport
 from tb_layerview.torch._engines import Walker
+from tb_layerview.torch._engines.base import Engine
 from tb_layerview.torch._held_calls import HeldCall
 from tb_layerview.torch._inspector import Inspector
 from tb_layerview.torch._module_hooks import ModuleHooks
@@ -35,6 +36,8 @@ class Watchers:
     counter: StepCounter
     deliver_findings: Callable[[], None]
     checkpoint: Callable[[], None]
+    part: Callable[[str], None]
+    """Tells the other workers not to wait for this one's shards."""
     are_heard: Callable[[], bool] = lambda: True
     """False while a trainer makes steps that are not the run's, as in a search for the rate."""
     expected: Upcoming | None = None
@@ -130,7 +133,7 @@ class Watcher:
 
     def _look_for_engine(self) -> None:
         if self._walk.finds_engine():
-            self._walk_again()
+            self._walk_again(anew=True)  # The engine's own hooks change what a module returns.
             self._meet_engine()
 
     def _meet_engine(self) -> None:
@@ -144,7 +147,10 @@ class Watcher:
     def _begin(self, number: int, since: int | None = None, *, imminent: bool = False) -> None:
         expected = self._run.expected
         known = expected if expected and expected.number == number else Upcoming(number)
-        step = self.monitor.step_begins(known._replace(weights=self.read, since=since, imminent=imminent))
+        # In a run that is resumed, the loop may yet load its checkpoint.
+        early = number > 1 and not (imminent or expected or self.monitor.has_first_weights)
+        weights = None if early else self.read
+        step = self.monitor.step_begins(known._replace(weights=weights, since=since, imminent=imminent))
         if step is not self._step:
             self.forget_passes()
         self._step, self._hooks.armed = step, step.outputs
@@ -172,10 +178,10 @@ class Watcher:
                 self._inspector.add_data(activations, calls)
         return activations
 
-    def _walk_again(self) -> None:
+    def _walk_again(self, *, anew: bool = False) -> None:
         with self.monitor.budget.spending(SNAPSHOTS):
             self.monitor.tree = self._walk()
-            self._hooks.follow()
+            self._hooks.follow(anew=anew)
 
     def _lacks_optimizer(self, reason: str, *, warn: bool) -> None:
         kinds = [name for name, kind in TABLE.items() if kind.needs_optimizer and name in self.monitor.kinds]
@@ -184,4 +190,9 @@ class Watcher:
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
         with self.monitor.guarded(), torch.no_grad():
-            yield
+            try:
+                yield
+            except Exception:
+                if type(self._walk.engine) is not Engine:
+                    self._run.part("this one has failed to record a step")
+                raise

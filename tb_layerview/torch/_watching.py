@@ -70,7 +70,8 @@ def watch(
 
 def watchers_of(session: Session) -> Watchers:
     def make() -> Watchers:
-        run = Watchers(session.steps, counter_of(session), session.live.deliver, session.checkpoint)
+        part = session.group.part if session.group else lambda cause: None
+        run = Watchers(session.steps, counter_of(session), session.live.deliver, session.checkpoint, part)
         session.before_close.insert(0, run.remove)
         return run
 

@@ -31,6 +31,7 @@ TEXTS = [
     "Cookie: theme=dark; id=sesame",
     "train.py --lr 0.1 --api-key sesame",
     "--token=sesame",
+    "wandb login --relogin sesame0123456789abcdef",
     "--password=open,sesame",
     "curl -u me:sesame host",
     "HF_TOKEN=sesame python train.py",
@@ -112,6 +113,11 @@ def test_secrets_are_found_in_lists_objects_numbers_and_names(clean):
     assert found["argv"] == ["--api-key", REMOVED, "--lr", "0.1"]
     assert found["headers"] == [["Authorization", REMOVED], ["Accept", "json"]]
     assert without_secrets(found) == found
+
+
+def test_a_table_of_keys_loses_those_that_a_machine_has_made_up():
+    found = without_secrets({"keys": {"openai": LONG, "image": "pixel_values"}})
+    assert found == {"keys": {"openai": REMOVED, "image": "pixel_values"}}
 
 
 def test_harmless_settings_keep_their_values():

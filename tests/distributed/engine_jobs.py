@@ -115,6 +115,7 @@ def deepspeed(watch, stage, watched="engine", model=Network, **settings):
         engine.step()
         if ends:
             yield loss
+    engine.destroy()
 
 
 def with_experts():
@@ -204,6 +205,7 @@ def tensor_parallel(watch, compiled=False, **options):
 
 BF16, FP16 = {"bf16": {"enabled": True}}, {"fp16": {"enabled": True, "initial_scale_power": 8}}
 OFFLOAD = {"offload_optimizer": {"device": "cpu", "pin_memory": False}}
+ROUND_ROBIN = {"round_robin_gradients": True}
 ORIGINAL = {"use_orig_params": True}
 EXACT = {
     "ZeRO-0": (deepspeed, {"stage": 0}),
@@ -212,6 +214,7 @@ EXACT = {
     "ZeRO-3": (deepspeed, {"stage": 3, "watched": "module"}),
     "ZeRO-2, offloaded": (deepspeed, {"stage": 2, "zero": OFFLOAD}),
     "ZeRO-3, offloaded": (deepspeed, {"stage": 3, "zero": OFFLOAD}),
+    "ZeRO-2, round robin": (deepspeed, {"stage": 2, "zero": ROUND_ROBIN}),
     "ZeRO-2, watched first": (deepspeed, {"stage": 2, "watched": "before"}),
     "ZeRO-3, watched first": (deepspeed, {"stage": 3, "watched": "before"}),
     "FSDP1": (fsdp1, {}),
@@ -230,7 +233,7 @@ SPLIT = {
 NARROW = {
     "ZeRO-0, bfloat16": (deepspeed, {"stage": 0, **BF16}),
     "ZeRO-1, bfloat16": (deepspeed, {"stage": 1, "data_types": {"grad_accum_dtype": "fp32"}, **BF16}),
-    "ZeRO-2, bfloat16": (deepspeed, {"stage": 2, **BF16}),
+    "ZeRO-2, bfloat16": (deepspeed, {"stage": 2, "zero": ROUND_ROBIN, **BF16}),
     "ZeRO-1, float16": (deepspeed, {"stage": 1, **FP16}),
     "ZeRO-3, float16": (deepspeed, {"stage": 3, **FP16}),
     "FSDP1, bfloat16": (fsdp1, {**ORIGINAL, "mixed_precision": fsdp.MixedPrecision(torch.bfloat16)}),

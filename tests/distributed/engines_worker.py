@@ -46,6 +46,44 @@ def stop(name, job, options):
     SAID[name].append(step)
 
 
+def nan_elsewhere():
+    def watch(model, optimizer):
+        lv.torch.watch(model, optimizer)
+        model.norm.register_forward_hook(lambda *call: call[2] * float("nan") if jobs.RANK else None)
+
+    with case("NaN elsewhere") as log_dir, lv.Recorder(log_dir) as recorder:
+        recorder.log_scalars({"loss": next(jobs.fsdp2(watch))})
+
+
+def failing():
+    """Only the first worker fails, in the second step."""
+
+    def watch(model, optimizer):
+        engines.append(lv.torch.watch(model, optimizer)._watcher._walk.engine)
+
+    engines = []
+    with case("failing") as log_dir, lv.Recorder(log_dir, "1 step", stop_on="error") as recorder:
+        for step, _ in enumerate(jobs.deepspeed(watch, 2), 1):
+            vars(engines[0]).pop("pending", None)
+            if (step, jobs.RANK) == (1, 0):
+                engines[0].pending = lambda: 1 / 0
+            recorder.step = step
+            recorder.log_scalars({"loss": float("nan") if (step, jobs.RANK) == (4, 0) else 1.0})
+            if recorder.should_stop:
+                break
+    SAID["failing"].append(step)
+
+
+def first_alone():
+    with case("first alone") as log_dir, contextlib.nullcontext() if jobs.RANK else lv.Recorder(log_dir):
+        list(jobs.deepspeed((lambda *parts: None) if jobs.RANK else lv.torch.watch, 1))
+
+
+def by_hand(name, job, **options):
+    with case(name) as log_dir, lv.Recorder(log_dir) as recorder:
+        next(job(lambda model, optimizer: recorder.log_tensors(dict(model.named_parameters())), **options))
+
+
 if jobs.RANK == 0:
     train("alone", jobs.alone, {})
 dist.init_process_group("gloo")
@@ -56,8 +94,13 @@ for name, (job, options) in (
     train(name, job, options)
 for name in ("ZeRO-3", "FSDP1", "sequence parallel"):
     stop(f"stopped {name}", *(jobs.EXACT | jobs.SPLIT)[name])
+nan_elsewhere()
+failing()
+by_hand("ZeRO-3 by hand", jobs.deepspeed, stage=3)
+by_hand("FSDP1 by hand", jobs.fsdp1, use_orig_params=True)
 for name, (job, engine) in trainer_jobs.TRAINERS.items():
     with case(name) as log_dir:
         job(log_dir, engine)
+first_alone()
 (ROOT / f"said-{jobs.RANK}.json").write_text(json.dumps(SAID))
 dist.destroy_process_group()

@@ -126,3 +126,29 @@ def test_a_shard_of_packed_bytes_is_not_read_as_numbers(runs, said, case):
 def test_a_nan_is_found_live_and_stops_both_workers(runs, said, case):
     assert said[0][f"stopped {case}"] == said[1][f"stopped {case}"] == [4]
     assert lv.diagnose(runs[f"stopped {case}"])[0].rule == "non-finite"
+
+
+def test_a_nan_in_another_workers_batch_is_not_blamed_on_a_derivative(runs):
+    run = runs["NaN elsewhere"]
+    first = lv.diagnose(run)[0]
+    assert (first.rule, first.step) == ("non-finite", 1)
+    assert "derivative" not in first.message
+    assert any("any worker's batch" in note.reason for note in run.notes)
+
+
+def test_a_worker_that_fails_in_a_step_keeps_none_waiting_and_all_still_stop_together(runs, said):
+    assert said[1]["failing"] == said[0]["failing"][-1:] == [4]
+    assert any("ZeroDivisionError" in note.reason for note in runs["failing"].notes)
+
+
+def test_under_zero_1_a_lone_recorder_says_so_without_waiting(runs, said):
+    (warning,) = said[0]["first alone"]
+    assert "some worker has no recorder" in warning
+    assert runs["first alone"].histograms("block/0/weight").steps[-1] == jobs.STEPS
+
+
+@pytest.mark.parametrize("case", ["ZeRO-3 by hand", "FSDP1 by hand"])
+def test_log_tensors_shows_no_part_of_a_parameter_as_the_whole(runs, said, case):
+    (warning,) = said[0][case]
+    assert "watch records them whole" in warning
+    assert not any(path.endswith("0.weight") for path in runs[case].histogram_paths())

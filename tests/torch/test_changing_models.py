@@ -200,3 +200,25 @@ def test_a_thread_that_takes_saliency_maps_of_the_same_model_meanwhile_is_not_he
     run = lv.read_run(tmp_path)
     for layer, width in (("0", 8), ("2", 3)):
         assert run.histograms(layer, kind="activations").count.tolist() == [8 * width] * 60
+
+
+def test_a_checkpoint_that_is_loaded_after_watch_gives_the_resumed_steps_weights(tmp_path):
+    with lv.Recorder(tmp_path, "2 steps"):
+        watch(first := mlp(), optimizer := sgd(first))
+        train(first, optimizer, 2)
+    with lv.Recorder(tmp_path, "2 steps", initial_step=2):
+        watch(model := mlp(), optimizer := sgd(model))
+        model.load_state_dict(first.state_dict())
+        train(model, optimizer, 2, first=3)
+    found = lv.read_run(tmp_path).histograms("head/weight")
+    assert found.steps.tolist() == [0, 2, 4]
+    assert found.l2[1] == pytest.approx(first.head.weight.norm().item())
+
+
+def test_an_optimizer_for_all_new_parameters_goes_on_with_the_series(tmp_path):
+    with lv.Recorder(tmp_path):
+        watch(model := mlp(), optimizer := sgd(model))
+        train(model, optimizer, 2)
+        model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+        train(model, sgd(model), 2)
+    assert lv.read_run(tmp_path).scalars("gradient_norm").steps.tolist() == [1, 2, 3, 4]

@@ -5,8 +5,10 @@ Only ZeRO-3 has public accessors that do not gather. The other names that are us
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import functools
+import itertools
 import sys
 from typing import Any
 
@@ -49,6 +51,7 @@ class DeepSpeed(Engine):
         )
         self._trained = {id(weight): weight for group in groups for weight in group}
         """By an optimizer of DeepSpeed's. In float32 without ZeRO there is none around the user's."""
+        self._rows = _Rows(self._optimizer, groups)
         self._masters = {} if engine.zero_optimization() else _masters(self._optimizer, groups)
         if engine.pipeline_parallelism or engine.has_moe_layers or engine.mp_world_size > 1:
             self.give_up(OF_WEIGHTS, _MODEL_PARALLEL)
@@ -74,7 +77,7 @@ class DeepSpeed(Engine):
 
     def around_updates(self, wrapper: Function) -> contextlib.AbstractContextManager[None]:
         def update(call: Function, *args: Any, **kwargs: Any) -> Any:
-            scaler, self._updating = self._scaler(), True
+            scaler, self._updating, self._rows.starts = self._scaler(), True, {}
             scale = scaler.get_scale() if scaler else getattr(self._optimizer, "loss_scale", 1.0)
             if self._offloads:  # The gradients may still be on their way to the host.
                 self._library.get_accelerator().synchronize()
@@ -103,11 +106,12 @@ class DeepSpeed(Engine):
     def _value(self, weight: Any) -> Any:
         trained = id(weight) in self._trained
         if hasattr(weight, "ds_tensor"):
+            if trained and weight._z3_optimizer is None:  # The engine has been destroyed.
+                return self._partition(weight, weight.ds_tensor) if weight.dtype == torch.float32 else None
             own = self._library.utils.safe_get_local_fp32_param(weight) if trained else None
             return self._partition(weight, weight.ds_tensor if own is None else own)
-        if trained and hasattr(weight, "_hp_mapping") and weight.dtype != torch.float32:
-            own = weight._hp_mapping.get_hp_fragment() if weight._hp_mapping else torch.empty(0)
-            return share(own, weight.shape, weight._dp_group)
+        if trained and hasattr(weight, "_dp_group") and weight.dtype != torch.float32:
+            return self._rows.master(weight)
         return self._masters.get(id(weight), weight)
 
     def _gradient(self, weight: Any) -> Any:
@@ -115,8 +119,8 @@ class DeepSpeed(Engine):
             return None
         if id(weight) in self._trained and hasattr(weight, "ds_tensor"):
             return self._partition(weight, self._library.utils.safe_get_local_grad(weight))
-        if id(weight) in self._trained and hasattr(weight, "_hp_mapping"):
-            return share(_fragment_of_gradient(weight), weight.shape, weight._dp_group)
+        if id(weight) in self._trained and hasattr(weight, "_dp_group"):
+            return self._rows.gradient(weight)
         return weight.grad
 
     def _partition(self, weight: Any, own: Any) -> Any:
@@ -135,13 +139,6 @@ def _is_linked(engine: Any) -> bool:
     return any(link is engine.optimizer for link in links)
 
 
-def _fragment_of_gradient(weight: Any) -> Any:
-    if (mapping := weight._hp_mapping) is None:
-        return weight.new_empty(0)
-    own, address = mapping.get_lp_grad_fragment(weight._index_in_param_group), mapping.lp_fragment_address
-    return own.reshape(-1).narrow(0, address.start, address.numel) if own.numel() == weight.numel() else own
-
-
 def _masters(optimizer: Any, groups: list[list[Any]]) -> dict[int, Any]:
     """Without ZeRO, every worker has the whole float32 weights: one by one, or each group in a row."""
     found: dict[int, Any] = {}
@@ -152,3 +149,48 @@ def _masters(optimizer: Any, groups: list[list[Any]]) -> dict[int, Any]:
             masters = getattr(optimizer, "fp32_groups", groups)[i]
         found |= {id(x): master.detach().view(x.shape) for x, master in zip(group, masters, strict=True)}
     return found
+
+
+class _Rows:
+    """Under ZeRO-1 and 2 each group's weights are views of one row, of which a worker updates a stretch.
+
+    DeepSpeed's own map of those stretches is wrong under `round_robin_gradients`.
+    """
+
+    def __init__(self, optimizer: Any, groups: list[list[Any]]) -> None:
+        self._optimizer, self._is_zero = optimizer, hasattr(optimizer, "bit16_groups_flat")
+        self._group_of = {id(weight): i for i, group in enumerate(groups) for weight in group}
+        self.starts: dict[int, list[int]] = {}
+        """Of the pieces that each group's gradient lies in, during one update."""
+
+    def master(self, weight: Any) -> Any:
+        group, span = self._place(weight)
+        return share(self._masters()[group][span], weight.shape, weight._dp_group)
+
+    def gradient(self, weight: Any) -> Any:
+        group, span = self._place(weight)
+        if not self._is_zero:
+            pieces = [self._optimizer.fp32_groups_gradient_flat_partition[group]]
+        elif self._optimizer.cpu_offload:
+            pieces = [self._masters()[group].grad]
+        else:
+            pieces = self._optimizer.averaged_gradients[group]
+        if group not in self.starts:
+            self.starts[group] = [0, *itertools.accumulate(piece.numel() for piece in pieces[:-1])]
+        i = bisect.bisect_right(self.starts[group], span.start) - 1
+        own = pieces[i].reshape(-1).narrow(0, span.start - self.starts[group][i], span.stop - span.start)
+        return share(own, weight.shape, weight._dp_group)
+
+    def _masters(self) -> Any:
+        return getattr(
+            self._optimizer,
+            "single_partition_of_fp32_groups" if self._is_zero else "fp32_groups_flat_partition",
+        )
+
+    def _place(self, weight: Any) -> tuple[int, slice]:
+        group, workers = self._group_of[id(weight)], weight._dp_group
+        row = getattr(self._optimizer, "bit16_groups_flat" if self._is_zero else "bf16_groups_flat")[group]
+        size = row.numel() // dist.get_world_size(workers)
+        first = weight.storage_offset() - row.storage_offset() - dist.get_rank(workers) * size
+        start, stop = (min(max(each, 0), size) for each in (first, first + weight.numel()))
+        return group, slice(start, stop) if start < stop else slice(0, 0)
