@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -65,15 +65,11 @@ class StepCounter:
         self._wake(updater)
 
     def series_of(
-        self,
-        updater: Updater,
-        weights: frozenset[int],
-        taken: Collection[int] = (),
-        alive: Container[int] | None = None,
+        self, updater: Updater, weights: frozenset[int], taken: Collection[int] = (), *, renewed: bool = False
     ) -> int:
         """The number of an optimizer's scalars. One that replaces another continues that one's.
 
-        It does so too if none of the other's weights is among those still `alive` in the model.
+        The model is `renewed` if it no longer has any of the weights that were updated last.
         """
         known = self._series[updater.model]
         peers = (each for each in self._updaters if each.model == updater.model and each.weights != weights)
@@ -81,12 +77,7 @@ class StepCounter:
         free = (
             n
             for n, others in enumerate(known, 1)
-            if n not in taken
-            and (
-                others & weights
-                or others == weights
-                or (alive is not None and not any(x in alive for x in others))
-            )
+            if n not in taken and (others & weights or others == weights or (renewed and n == updater.series))
         )
         updater.series = next(free, len(known) + 1)
         known[updater.series - 1 : updater.series] = [weights]

@@ -183,7 +183,7 @@ class TrainingWatcher(Watcher):
             self._walk_again()
         holding, tree = self._holdings.of(outer), monitor.tree
         ids, taken = holding.ids, [each.series for each in self._updates]
-        series = counter.series_of(self.updater, ids, taken, tree.path_of)
+        series = counter.series_of(self.updater, ids, taken, renewed=self._is_renewed())
         self._updates.append(_Update(_weakly(outer), ids, series))
         self.updater.weights |= ids
         changing, gradients, read_norms, scale = self._gradients.take(
@@ -243,11 +243,15 @@ class TrainingWatcher(Watcher):
         latest, expected, ids = self._latest, self._run.expected, holding.ids
         if latest is None or not self._updates or (expected and expected.number > latest.number):
             return None
-        if latest.number < self._run.steps.done:
+        if latest.number < self._run.steps.done or self._is_renewed():
             return None
         others = [each.optimizer() for each in self._updates]
         replaces = any(each.weights <= ids or ids <= each.weights for each in self._updates)
         return None if replaces or any(x is None or x is optimizer for x in others) else latest.again()
+
+    def _is_renewed(self) -> bool:
+        """As after `load_state_dict(assign=True)`."""
+        return not any(id(weight) in self.monitor.tree.path_of for weight in self._trained.weights.values())
 
     def _description(self, optimizer: Any, holding: Holding) -> list[Observation]:
         """Of an optimizer before its first update. A loop that makes one for each step gets a few."""
