@@ -1,6 +1,8 @@
 """Real faults of the file system, met in mid-run."""
 
 import contextlib
+import gc
+import importlib
 import os
 import resource
 import shutil
@@ -139,6 +141,7 @@ def test_a_short_fault_loses_nothing_even_in_the_middle_of_a_record(tmp_path):
 
 
 def test_memory_stays_bounded_while_the_disk_is_full(tmp_path, small_queue):
+    importlib.import_module("numpy.ma")  # NumPy would import it while memory is traced.
     with pytest.warns(lv.LayerViewWarning), lv.Recorder(tmp_path) as rec:
         train(rec, range(1))
         rec.flush()
@@ -147,6 +150,7 @@ def test_memory_stays_bounded_while_the_disk_is_full(tmp_path, small_queue):
             train(rec, range(1, 200))
             for step in range(200, 2_000):
                 rec.log_scalars({"vector": np.ones(1_000)}, step=step)
+            gc.collect()  # It empties the interpreter's free lists, which are not ours.
             held = tracemalloc.get_traced_memory()[0]
             tracemalloc.stop()
     assert held < 3 * writer.QUEUE_BYTES
