@@ -1,6 +1,6 @@
 """What `watch` adds to a worker's memory and traffic under each engine, at 2 and 8 processes. It needs Linux.
 
-    python -m benchmarks.sharded [FSDP2 | FSDP1 | ZeRO-3 ...] [--workers 2 8] [--width 2048]
+    python -m benchmarks.sharded [FSDP2 | FSDP1 | ZeRO-3 ...] [--workers 2 8] [--width 1024]
 
 It counts bytes and takes no times, so more workers than cores do no harm.
 """
@@ -135,7 +135,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("engines", nargs="*", default=ENGINES)
     parser.add_argument("--workers", nargs="+", type=int, default=[2, 8])
-    parser.add_argument("--width", type=int, default=2048)
+    parser.add_argument("--width", type=int, default=1024)
     args = parser.parse_args()
     print(f"{LAYERS} weights of {args.width**2:,} elements. The most of any worker:")
     for engine in args.engines:

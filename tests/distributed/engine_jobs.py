@@ -118,6 +118,12 @@ def deepspeed(watch, stage, watched="engine", model=Network, **settings):
     engine.destroy()
 
 
+def cut_up_at_once():
+    model = Network()
+    deepspeed_library().zero.Init(model, config_dict_or_path=zero_config(3), dtype=torch.float32)
+    return model
+
+
 def with_experts():
     class Experts(deepspeed_library().moe.layer.MoE):
         def forward(self, x):
@@ -217,6 +223,7 @@ EXACT = {
     "ZeRO-2, round robin": (deepspeed, {"stage": 2, "zero": ROUND_ROBIN}),
     "ZeRO-2, watched first": (deepspeed, {"stage": 2, "watched": "before"}),
     "ZeRO-3, watched first": (deepspeed, {"stage": 3, "watched": "before"}),
+    "zero.Init, watched first": (deepspeed, {"stage": 3, "watched": "before", "model": cut_up_at_once}),
     "FSDP1": (fsdp1, {}),
     "FSDP1, original parameters": (fsdp1, {**ORIGINAL, "checkpoints": True}),
     "FSDP1, from outside": (fsdp1, {**ORIGINAL, "inner": True, "nested": False}),

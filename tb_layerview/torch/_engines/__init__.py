@@ -11,9 +11,10 @@ import torch.distributed as dist
 from tb_layerview._core.paths import PathFilter
 from tb_layerview._training.model_tree import ModelTree
 from tb_layerview.torch._engines import deepspeed, flat, mesh
-from tb_layerview.torch._engines.base import OF_WEIGHTS, Engine, unwrap
+from tb_layerview.torch._engines.base import OF_WEIGHTS, Engine, is_cut_up, unwrap
 
 _LOOKS = 4
+_NOT_FOUND = "ZeRO-3 or FSDP has cut them up, and its wrapper cannot be found. Give that to watch."
 _TOO_EARLY = "the recorder was opened before the workers had joined. Open it after init_process_group."
 
 
@@ -39,7 +40,10 @@ class Walker:
             return False
         if not (dist.is_available() and dist.is_initialized()):
             return False
-        found = deepspeed.find(self._given) or flat.find(self._given) or mesh.find(self._given)
+        found: Engine | None = deepspeed.find(self._given) or flat.find(self._given) or mesh.find(self._given)
+        if found is None and self._looks == _LOOKS and any(map(is_cut_up, self.module.parameters())):
+            found = self.engine
+            found.give_up(OF_WEIGHTS, _NOT_FOUND)
         if found and self._alone and dist.get_world_size() > 1:
             found.give_up(OF_WEIGHTS, _TOO_EARLY)
         self.engine = found or self.engine

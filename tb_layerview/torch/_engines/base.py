@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from tb_layerview._core.kinds import GRADIENTS, TABLE, WEIGHTS
 from tb_layerview._core.patches import Function
+from tb_layerview._core.tree import Node
 from tb_layerview._measuring.adapter import Share
 from tb_layerview.torch import _internals
 from tb_layerview.torch._modules import Modules
@@ -65,6 +66,14 @@ class Engine(Modules):
     def children(self, layer: Any) -> Iterable[tuple[str, Any]]:
         return [(name, unwrap(child, _AROUND_LAYERS)[0]) for name, child in super().children(layer)]
 
+    def weight_node(self, layer: Any, name: str, weight: Any, path: str) -> Node | None:
+        """One that is cut up, as by `zero.Init`, waits for its engine to be found."""
+        return (
+            None
+            if is_cut_up(weight) and type(self) is Engine
+            else super().weight_node(layer, name, weight, path)
+        )
+
     def copy(self, value: Any) -> Any:
         return Share(value.own.clone(), value.shape) if isinstance(value, Share) else super().copy(value)
 
@@ -109,6 +118,12 @@ def unwrap(
             model, names = unwrap(getattr(model, inner), wrappers)
             return model, (inner, "_forward_module", *names)
     return model, ("_orig_mod",)
+
+
+def is_cut_up(weight: Any) -> bool:
+    return type(weight) is not torch.Tensor and (
+        hasattr(weight, "ds_id") or hasattr(weight, "_fsdp_flattened")
+    )
 
 
 def loaded(package: str, name: str) -> Any:
