@@ -83,17 +83,20 @@ def main():
             for package, framework in INTEGRATIONS.items()
             if framework in found and importlib.util.find_spec(package)
         ]
-        only = " and roles" if args.quick else ""
+        if args.quick:  # In one process, since importing the frameworks takes longer than the tests.
+            titles, on, chosen = zip(*suites, strict=True)
+            suites = [(" and ".join(titles), on[0], f"({' or '.join(chosen)}) and roles")]
         for title, backend, chosen in suites:
-            tests = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/contract", "-k", chosen + only]
+            tests = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/contract", "-k", chosen]
             pool.submit(runner.run, f"contract suite, {title}", backend, *tests)
 
     length = ["--seconds", "1" if args.quick else "15"]
     large = ["--scale", "16"] if args.device == "cuda" else []
+    memory = [] if args.quick and "torch" in found else ["memory"]
     if "torch" in found:
         runner.run("watch", "torch", "-m", "benchmarks.watch", "small", "memory", *length, *large)
     for backend in backends:
-        runner.run(f"fit on {backend}", backend, "-m", "benchmarks.fit", "long", "memory", *length, *large)
+        runner.run(f"fit on {backend}", backend, "-m", "benchmarks.fit", "long", *memory, *length, *large)
     if runner.failed:
         sys.exit(f"Failed: {'; '.join(runner.failed)}")
 

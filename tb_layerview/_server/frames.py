@@ -8,6 +8,7 @@ The last row is apart because it is a bucket that may still be filling.
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import math
 import struct
@@ -70,8 +71,9 @@ def only(record: object, names: Sequence[str]) -> dict[str, Any]:
 
 
 def known_fields(record: Any) -> dict[str, Any]:
-    """A dataclass's fields, without those that are None."""
-    return {name: value for name, value in vars(record).items() if value is not None}
+    """A dataclass's fields that are not None. `vars` would lack the defaults of one that was decoded."""
+    values = {item.name: getattr(record, item.name) for item in dataclasses.fields(record)}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def difference(frame: Frame, have: str) -> dict[str, Any]:

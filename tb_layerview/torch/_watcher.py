@@ -190,9 +190,10 @@ class Watcher:
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
         with self.monitor.guarded(), torch.no_grad():
+            is_done = False
             try:
                 yield
-            except Exception:
-                if type(self._walk.engine) is not Engine:
+                is_done = True
+            finally:
+                if not is_done and type(self._walk.engine) is not Engine:
                     self._run.part("this one has failed to record a step")
-                raise

@@ -24,8 +24,7 @@ def test_without_a_device_it_says_so_and_fails():
 def test_the_same_code_runs_on_the_cpu():
     done = make_gpu("--device cpu --quick torch")
     assert done.returncode == 0, done.stdout + done.stderr
-    suites = ("Keras on torch", "watch", "transformers", "lightning")
-    assert all(f"== contract suite, {suite}" in done.stdout for suite in suites)
-    assert done.stdout.count("1 passed") == len(suites)
+    assert "== contract suite, Keras on torch and watch and transformers and lightning" in done.stdout
+    assert "4 passed" in done.stdout
     assert "watched / plain" in done.stdout and "ours / plain" in done.stdout
-    assert done.stdout.count("peak MB") == 2
+    assert "peak MB" in done.stdout
