@@ -95,8 +95,8 @@ def test_a_large_tensor_is_sampled_and_read_in_chunks(lazy, monkeypatch):
 class Alone:
     rank, size, together = 0, 1, True
 
-    def gather(self, topic, message):
-        return [message]
+    def merge(self, topic, message, combine):
+        return message
 
     def broadcast(self, topic, message):
         return message
