@@ -41,7 +41,8 @@ class _Stored:
         self.directory = directory
         self.names = directory.files()
         self._events = [directory / name for name in self.names if files.is_event_file(name)]
-        written = files.written_at(self._events[-1]) if self._events else 0.0
+        # A writer that has only just begun has made its directory, and no file yet.
+        written = files.written_at(self._events[-1] if self._events else directory)
         self.stamp = (len(self._events), max(written, heartbeat.latest(directory, self.names)))
         """Changes with every write, and every heartbeat."""
 

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 import tb_layerview as lv
+from tb_layerview._events.files import EventFile
 from tests import forking
 from tests.files import event_file
 from tests.serving import eventually
@@ -82,7 +83,9 @@ def test_a_run_that_is_still_being_written_is_not_continued(tmp_path, caplog):
     assert len(lv.read_runs(tmp_path)["run"].scalars("loss")) > 1
 
 
-def test_nor_is_one_whose_step_takes_longer_than_the_wait(tmp_path):
+def test_nor_is_one_whose_step_takes_longer_than_the_wait(tmp_path, monkeypatch):
+    push = EventFile.push  # The first writer has no file yet when the second looks.
+    monkeypatch.setattr(EventFile, "push", lambda *arguments: time.sleep(0.2) or push(*arguments))
     with lv.Recorder(tmp_path / "run") as slow:
         for step in range(1, 21):
             slow.log_scalars({"loss": 1.0}, step=step)
