@@ -207,10 +207,10 @@ def _in_a_row(messages: Sequence[Any]) -> list[list[Any]]:
 
 
 def _added(messages: list[Any]) -> list[Any]:
-    sizes, moments, estimated, below, magnitudes, *samples = zip(*messages, strict=True)
+    sizes, moments, estimated, below, magnitudes, *_ = zip(*messages, strict=True)
     counts = (np.sum(each, 0).tolist() for each in (below, magnitudes))
     merged = tally.merge_moments([Moments(*each) for each in moments])
-    return [sum(sizes), merged, any(estimated), *counts, *_in_a_row(list(zip(*samples, strict=True)))]
+    return [sum(sizes), merged, any(estimated), *counts, *_in_a_row([each[5:] for each in messages])]
 
 
 def _plain_histogram(found: Histogram) -> list[Any]:

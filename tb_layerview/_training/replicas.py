@@ -33,15 +33,14 @@ class ReplicaCheck:
         own = {path: [first, now[path]] for path, first in self._first.items() if path in now}
         layout = zlib.crc32(repr([(path, tree.nodes[path].shape) for path in tree.trainable()]).encode())
         message: dict[str, Any] = {**own, "": [layout, None]}
-        if (
-            common := self._group.merge(f"replicas.{zlib.crc32(tree.root.encode())}", message, _common)
-        ) is None:
+        common = self._group.merge(f"replicas.{zlib.crc32(tree.root.encode())}", message, _common)
+        if common is None:
             return []
         shared = [path for path in own if path in common]
         differing = [path for path in shared if common[path][1] is None]
-        found: list[Replicas | Note] = [Replicas(step, len(shared), len(differing), *differing[:1])] * bool(
-            shared
-        )
+        found: list[Replicas | Note] = []
+        if shared:
+            found.append(Replicas(step, len(shared), len(differing), *differing[:1]))
         if len(common) < len(message) and not self._told:
             self._told = True
             found.append(Note(_PARTS, tree.root or None))

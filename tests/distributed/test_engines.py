@@ -1,7 +1,5 @@
 """DeepSpeed, FSDP and tensor parallelism on two processes, against one process on the same global batches."""
 
-import json
-
 import numpy as np
 import pytest
 
@@ -20,17 +18,6 @@ def logdir(tmp_path_factory):
     logdir = tmp_path_factory.mktemp("engines")
     launch("engines_worker", logdir, torch_job(2, DS_ACCELERATOR="cpu"))
     return logdir
-
-
-@pytest.fixture(scope="module")
-def runs(logdir):
-    return lv.read_runs(logdir)
-
-
-@pytest.fixture(scope="module")
-def said(logdir):
-    """Each worker's warnings."""
-    return [json.loads((logdir / f"said-{rank}.json").read_text()) for rank in range(2)]
 
 
 def outline(run):

@@ -1,7 +1,5 @@
 """`watch` under DistributedDataParallel and fully_shard, with two processes over gloo."""
 
-import json
-
 import numpy as np
 import pytest
 
@@ -16,17 +14,6 @@ def logdir(tmp_path_factory):
     logdir = tmp_path_factory.mktemp("torch")
     launch("torch_worker", logdir, torch_job(2))
     return logdir
-
-
-@pytest.fixture(scope="module")
-def runs(logdir):
-    return lv.read_runs(logdir)
-
-
-@pytest.fixture(scope="module")
-def said(logdir):
-    """Each worker's warnings, and the steps that it found due."""
-    return [json.loads((logdir / f"said-{rank}.json").read_text()) for rank in range(2)]
 
 
 @pytest.mark.parametrize("case", ["ddp", "fsdp", "copies", "ddp, chief only"])

@@ -10,6 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import torch
+
 from tb_layerview._core.patches import Function
 from tb_layerview._core.tree import Node
 from tb_layerview._measuring import torch_quantized
@@ -113,9 +115,10 @@ class Flat(Engine):
             return None
         if row._params is None:
             return place.shared(place.of(row.grad))
+        if row._is_grad_none_mask[place.position]:
+            return None
         # The loop may have replaced or cleared it, which the other workers cannot know.
-        own = place.of(row.grad).mul(0).nan_to_num() if weight.grad is None else weight.grad
-        return None if row._is_grad_none_mask[place.position] else place.shared(own)
+        return place.shared(torch.zeros_like(place.of(row.grad)) if weight.grad is None else weight.grad)
 
 
 def _own_part(row: Any) -> Any:
